@@ -1,0 +1,234 @@
+package guest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"strings"
+
+	"github.com/warmpool/warmpool/pool/guest/wire"
+)
+
+// Limits on a tree that a guest sends.
+const (
+	MaxTreeEntries = 2_000_000
+	MaxPathLength  = 4096
+)
+
+// ErrTooManyEntries is returned for a tree above MaxTreeEntries.
+var ErrTooManyEntries = fmt.Errorf("the folder holds more than %d files", MaxTreeEntries)
+
+// Files acts on the cell's files with one user's rights. Errors from the
+// guest unwrap to a syscall.Errno, so errors.Is works with fs.ErrNotExist and
+// its kin. A relative path starts at the template's working directory.
+type Files struct {
+	conn *Conn
+	user string
+}
+
+// Files acts as user; the empty name is the template's user.
+func (c *Conn) Files(user string) Files { return Files{c, user} }
+
+func (f Files) entry(ctx context.Context, op wire.FileOp) (*wire.Entry, error) {
+	op.User = f.user
+	var entry wire.Entry
+	if err := f.conn.ask(ctx, &op, &entry); err != nil {
+		return nil, err
+	}
+	return &entry, nil
+}
+
+// Stat describes path, without following a final symlink.
+func (f Files) Stat(ctx context.Context, path string) (*wire.Entry, error) {
+	return f.entry(ctx, wire.FileOp{Verb: wire.Stat, Path: path})
+}
+
+// Mkdir makes a folder and its parents. One that exists is no error.
+func (f Files) Mkdir(ctx context.Context, path string) (*wire.Entry, error) {
+	return f.entry(ctx, wire.FileOp{Verb: wire.Mkdir, Path: path})
+}
+
+// Move renames a file or folder.
+func (f Files) Move(ctx context.Context, from, to string) (*wire.Entry, error) {
+	return f.entry(ctx, wire.FileOp{Verb: wire.Move, Path: from, To: to})
+}
+
+// Remove deletes a file or an empty folder; with recursive, any folder.
+func (f Files) Remove(ctx context.Context, path string, recursive bool) error {
+	return f.conn.tell(ctx, &wire.FileOp{Verb: wire.Remove, Path: path, User: f.user, Recursive: recursive})
+}
+
+// List returns a folder's children in order of name, without their contents.
+func (f Files) List(ctx context.Context, path string) (*Download, error) {
+	return f.download(ctx, wire.FileOp{Verb: wire.List, Path: path})
+}
+
+// Read returns the tree at path, parents first; its root is named ".". A
+// symlink at path itself is followed, others are not. Unless recursive, a
+// folder fails with syscall.EISDIR.
+func (f Files) Read(ctx context.Context, path string, recursive bool) (*Download, error) {
+	return f.download(ctx, wire.FileOp{Verb: wire.Read, Path: path, Recursive: recursive})
+}
+
+// Export returns the whole root, with hard links and extended attributes.
+func (f Files) Export(ctx context.Context) (*Download, error) {
+	return f.download(ctx, wire.FileOp{Verb: wire.Export, Path: "/", Recursive: true})
+}
+
+func (f Files) download(ctx context.Context, op wire.FileOp) (*Download, error) {
+	op.User = f.user
+	call, err := f.conn.open(ctx, &op)
+	if err != nil {
+		return nil, err
+	}
+	return &Download{call: call, tree: wire.TreeReader{Stream: call.Stream}, contents: op.Verb != wire.List}, nil
+}
+
+// Download is a tree on its way out of a guest. Names are checked to be local
+// and contents to match their sizes, but a symlink's target is anything, and a
+// later name may lead through it: write to the host only through an os.Root.
+type Download struct {
+	call     call
+	tree     wire.TreeReader
+	contents bool
+	entries  int
+	// left is what the current file still owes.
+	left int64
+}
+
+// Next skips to the next entry. It returns io.EOF only after a whole tree.
+func (d *Download) Next() (*wire.Entry, error) {
+	if _, err := d.WriteTo(io.Discard); err != nil {
+		return nil, err
+	}
+	var entry wire.Entry
+	if err := d.call.Expect(&entry); err != nil {
+		return nil, err
+	}
+	if d.entries++; d.entries > MaxTreeEntries {
+		return nil, ErrTooManyEntries
+	}
+	hardLink := entry.Mode.IsRegular() && entry.Link != ""
+	if !isLocal(entry.Name) || len(entry.Link) > MaxPathLength || hardLink && !isLocal(entry.Link) {
+		return nil, fmt.Errorf("%w: the guest named a file %q", wire.ErrProtocol, wire.Printable(entry.Name))
+	}
+	if d.contents && entry.Mode.IsRegular() && !hardLink {
+		d.left = entry.Size
+	}
+	return &entry, nil
+}
+
+func isLocal(name string) bool {
+	// Linux names need not be UTF-8, which ValidPath demands.
+	return len(name) <= MaxPathLength && !strings.Contains(name, "\x00") && fs.ValidPath(strings.ToValidUTF8(name, "?"))
+}
+
+var errWrongSize = fmt.Errorf("%w: a file's content does not match its size", wire.ErrProtocol)
+
+// Read reads the current file.
+func (d *Download) Read(p []byte) (int, error) {
+	if d.left == 0 {
+		return 0, io.EOF
+	}
+	n, err := d.tree.Read(p[:min(int64(len(p)), d.left)])
+	if d.left -= int64(n); errors.Is(err, io.EOF) {
+		err = errWrongSize
+	}
+	return n, err
+}
+
+// WriteTo copies the rest of the current file.
+func (d *Download) WriteTo(w io.Writer) (total int64, err error) {
+	for d.left > 0 {
+		frame, err := d.call.Recv()
+		if err != nil && !errors.Is(err, io.EOF) {
+			return total, err
+		}
+		if frame.Tag != wire.TagData || len(frame.Payload) == 0 || int64(len(frame.Payload)) > d.left {
+			return total, errWrongSize
+		}
+		d.left -= int64(len(frame.Payload))
+		n, err := w.Write(frame.Payload)
+		if total += int64(n); err != nil {
+			return total, err
+		}
+	}
+	return total, nil
+}
+
+// Close frees the transfer.
+func (d *Download) Close() error {
+	d.call.close()
+	return nil
+}
+
+// Write starts a tree that will stand at path, whose parents are made. A lone
+// file is one entry named "."; a folder is merged with one that exists. All
+// that is made belongs to the user. A file is replaced only by a whole one.
+func (f Files) Write(ctx context.Context, path string) (*Upload, error) {
+	call, err := f.conn.open(ctx, &wire.FileOp{Verb: wire.Write, Path: path, User: f.user})
+	if err != nil {
+		return nil, err
+	}
+	return &Upload{call: call, tree: wire.TreeWriter{Stream: call.Stream}}, nil
+}
+
+// WriteFile puts one file at path.
+func (f Files) WriteFile(ctx context.Context, path string, mode fs.FileMode, content io.Reader) error {
+	upload, err := f.Write(ctx, path)
+	if err != nil {
+		return err
+	}
+	defer upload.call.close()
+	if err := upload.WriteEntry(&wire.Entry{Name: ".", Mode: mode}); err != nil {
+		return err
+	}
+	chunk := wire.Chunk()
+	defer wire.ReturnChunk(chunk)
+	if _, err := io.CopyBuffer(upload, content, chunk[:]); err != nil {
+		return err
+	}
+	return upload.Commit()
+}
+
+// Upload is a tree on its way into a guest.
+type Upload struct {
+	call call
+	tree wire.TreeWriter
+}
+
+// WriteEntry starts the next file, folder or link.
+func (u *Upload) WriteEntry(entry *wire.Entry) error { return u.explain(u.tree.WriteEntry(entry)) }
+
+// Write adds to the current file.
+func (u *Upload) Write(p []byte) (int, error) {
+	n, err := u.tree.Write(p)
+	return n, u.explain(err)
+}
+
+// Commit ends the tree and waits until the guest has all of it.
+func (u *Upload) Commit() error {
+	defer u.call.close()
+	if err := u.call.CloseWrite(); err != nil {
+		return u.explain(err)
+	}
+	return u.call.expect(&wire.Done{})
+}
+
+// Close abandons an upload that was not committed.
+func (u *Upload) Close() error {
+	u.call.close()
+	return nil
+}
+
+// explain replaces a refused write by the reason that the guest gave.
+func (u *Upload) explain(err error) error {
+	if errors.Is(err, wire.ErrAborted) {
+		if reason := u.call.expect(&wire.Done{}); reason != nil {
+			return reason
+		}
+	}
+	return err
+}
