@@ -1,0 +1,188 @@
+// Package outputs copies a lease's declared paths out of its guest and keeps
+// them in a folder or a bucket. Each path becomes one object, a folder as a
+// tar archive, under a name that the host chose: nothing that a guest names
+// is ever a path on the host.
+package outputs
+
+import (
+	"archive/tar"
+	"bufio"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"syscall"
+	"time"
+
+	"github.com/warmpool/warmpool/pool/guest"
+	"github.com/warmpool/warmpool/pool/guest/wire"
+)
+
+// Store keeps objects under slash-separated names.
+type Store interface {
+	// Put stores all of content or nothing. A size of -1 is unknown.
+	Put(ctx context.Context, name string, content io.Reader, size int64) error
+	Open(ctx context.Context, name string) (io.ReadSeekCloser, error)
+	// RemoveAll deletes every object whose name starts with folder and a slash.
+	RemoveAll(ctx context.Context, folder string) error
+}
+
+// The formats of an object.
+const (
+	FormatFile = "file"
+	FormatTar  = "tar"
+)
+
+var (
+	// ErrMissing means that the guest has nothing at the path.
+	ErrMissing = errors.New("there is no such file or folder")
+	// ErrUnfit means that what is at the path can never be stored.
+	ErrUnfit = errors.New("it cannot be collected")
+	// ErrStore means that the fault is the store's. What it wraps is for the operator's eyes.
+	ErrStore = errors.New("the output store failed")
+
+	errTooLarge = fmt.Errorf("%w: the lease's outputs are larger than the service allows", ErrUnfit)
+)
+
+// Object describes what was stored.
+type Object struct {
+	Format string
+	Size   int64
+	Digest string
+}
+
+// Collect stores what the guest has at path as the object name, unless it is above maxBytes.
+func Collect(ctx context.Context, conn *guest.Conn, path string, store Store, name string, maxBytes int64) (Object, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	tree, err := conn.Files("0").Read(ctx, path, true)
+	if err != nil {
+		return Object{}, err
+	}
+	defer func() { _ = tree.Close() }()
+	root, err := tree.Next()
+	switch {
+	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ENOTDIR):
+		return Object{}, ErrMissing
+	case errors.Is(err, syscall.ELOOP), errors.Is(err, syscall.EINVAL), errors.Is(err, syscall.ENAMETOOLONG):
+		return Object{}, fmt.Errorf("%w: %w", ErrUnfit, err)
+	case err != nil:
+		return Object{}, err
+	}
+
+	object, size, write := Object{Format: FormatTar}, int64(-1), func(w io.Writer) error { return archive(w, root, tree) }
+	switch {
+	case root.Mode.IsDir():
+	case !root.Mode.IsRegular():
+		return Object{}, fmt.Errorf("%w: it is neither a file nor a folder", ErrUnfit)
+	case root.Size > maxBytes:
+		return Object{}, errTooLarge
+	default:
+		object.Format, size = FormatFile, root.Size
+		write = func(w io.Writer) error { return copyFile(w, tree) }
+	}
+
+	content, pipe := io.Pipe()
+	hash := sha256.New()
+	counted := &limited{to: io.MultiWriter(hash, pipe), left: maxBytes}
+	read := make(chan error, 1)
+	go func() {
+		err := write(counted)
+		read <- err
+		pipe.CloseWithError(err)
+	}()
+	stored := store.Put(ctx, name, content, size)
+	if stored != nil {
+		select {
+		case err := <-read:
+			if err != nil {
+				return Object{}, err
+			}
+		default:
+			// The store gave up first, so the reader's failure is only its echo.
+			cancel()
+			_ = content.Close()
+			<-read
+		}
+		return Object{}, fmt.Errorf("%w: %w", ErrStore, stored)
+	}
+	if err := <-read; err != nil {
+		return Object{}, err
+	}
+	object.Size, object.Digest = maxBytes-counted.left, fmt.Sprintf("sha256:%x", hash.Sum(nil))
+	return object, nil
+}
+
+// copyFile also reads the tree's end, where a guest reports a file that it could not read whole.
+func copyFile(w io.Writer, tree *guest.Download) error {
+	if _, err := tree.WriteTo(w); err != nil {
+		return err
+	}
+	_, err := tree.Next()
+	if err == nil {
+		return fmt.Errorf("%w: a file that holds others", wire.ErrProtocol)
+	}
+	if errors.Is(err, io.EOF) {
+		return nil
+	}
+	return err
+}
+
+// archive writes folders, files and links. Sockets, pipes and devices hold no data, and are left out.
+func archive(w io.Writer, entry *wire.Entry, tree *guest.Download) error {
+	buffered := bufio.NewWriterSize(w, wire.ChunkSize)
+	out := tar.NewWriter(buffered)
+	for {
+		if header := headerOf(entry); header != nil {
+			if err := out.WriteHeader(header); err != nil {
+				return err
+			}
+			if _, err := tree.WriteTo(out); err != nil {
+				return err
+			}
+		}
+		var err error
+		switch entry, err = tree.Next(); {
+		case errors.Is(err, io.EOF):
+			return errors.Join(out.Close(), buffered.Flush())
+		case errors.Is(err, guest.ErrTooManyEntries):
+			return fmt.Errorf("%w: %w", ErrUnfit, err)
+		case err != nil:
+			return err
+		}
+	}
+}
+
+func headerOf(entry *wire.Entry) *tar.Header {
+	header := &tar.Header{
+		Name: entry.Name, Linkname: entry.Link, Mode: int64(entry.Mode.Perm()), ModTime: time.Unix(0, entry.ModTime),
+	}
+	switch {
+	case entry.Mode.IsDir():
+		header.Typeflag, header.Name = tar.TypeDir, entry.Name+"/"
+	case entry.Mode.Type() == fs.ModeSymlink:
+		header.Typeflag = tar.TypeSymlink
+	case !entry.Mode.IsRegular():
+		return nil
+	case entry.Link != "":
+		header.Typeflag = tar.TypeLink
+	default:
+		header.Typeflag, header.Size = tar.TypeReg, entry.Size
+	}
+	return header
+}
+
+type limited struct {
+	to   io.Writer
+	left int64
+}
+
+func (l *limited) Write(p []byte) (int, error) {
+	if int64(len(p)) > l.left {
+		return 0, errTooLarge
+	}
+	l.left -= int64(len(p))
+	return l.to.Write(p)
+}

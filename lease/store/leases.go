@@ -1,0 +1,182 @@
+package store
+
+import (
+	"context"
+	"database/sql"
+	"encoding/json"
+	"errors"
+	"strings"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/warmpool/warmpool/lease/api"
+)
+
+const (
+	insertLease = `INSERT INTO leases
+		(id, tenant, state, template, subject, run_id, labels, has_outputs, idempotency_key, request_mac, seen_at, lease)
+		VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING`
+	updateLease = `UPDATE leases SET state = ?, seen_at = ?, retain_until = ?, bytes = ?, lease = ?, receipt = ?
+		WHERE id = ? AND state != 'ended'`
+	deleteLease = `DELETE FROM leases WHERE id = ? AND state = 'ended'`
+
+	selectRecord     = `SELECT lease, idempotency_key, request_mac, seen_at, retain_until, receipt FROM leases `
+	selectLease      = selectRecord + `WHERE id = ?`
+	selectLeaseByKey = selectRecord + `WHERE tenant = ? AND idempotency_key = ? AND idempotency_key != ''`
+)
+
+const (
+	// rowOverhead stands for a record's small columns and index entries.
+	rowOverhead = 512
+	pruneBatch  = 200
+)
+
+// Create implements Store.
+func (s *SQLite) Create(ctx context.Context, record Record, event *api.AuditEvent) error {
+	lease, contract := record.Lease, record.Lease.GetContract()
+	body, err := proto.Marshal(lease)
+	if err != nil {
+		return err
+	}
+	labels, err := json.Marshal(contract.GetLabels())
+	if err != nil {
+		return err
+	}
+	return s.write(ctx, func(w writing) error {
+		added, err := w.exec(ctx, insertLease,
+			lease.GetId(), contract.GetTenant(), lease.GetState(), contract.GetTemplate(), contract.GetSubject(),
+			contract.GetRunId(), string(labels), len(lease.GetOutputs()) > 0,
+			record.IdempotencyKey, record.RequestMAC, record.SeenAt.UnixNano(), body)
+		if err != nil {
+			return err
+		}
+		if added == 0 {
+			return ErrDuplicate
+		}
+		return w.audit(ctx, event)
+	})
+}
+
+// Update implements Store.
+func (s *SQLite) Update(ctx context.Context, record Record, event *api.AuditEvent) error {
+	lease := record.Lease
+	body, err := proto.Marshal(lease)
+	if err != nil {
+		return err
+	}
+	ended := lease.GetState() == api.StateEnded
+	var retainUntil int64
+	if ended {
+		retainUntil = record.RetainUntil.UnixNano()
+	}
+	return s.write(ctx, func(w writing) error {
+		changed, err := w.exec(ctx, updateLease, lease.GetState(), record.SeenAt.UnixNano(), retainUntil,
+			rowOverhead+len(body)+len(record.Receipt), body, record.Receipt, lease.GetId())
+		if err != nil {
+			return err
+		}
+		if changed == 0 {
+			return ErrEnded
+		}
+		if ended {
+			if err := w.bill(ctx, record); err != nil {
+				return err
+			}
+		}
+		return w.audit(ctx, event)
+	})
+}
+
+// Get implements Store.
+func (s *SQLite) Get(ctx context.Context, id string) (Record, error) {
+	return s.get(ctx, selectLease, id)
+}
+
+// GetByKey implements Store.
+func (s *SQLite) GetByKey(ctx context.Context, tenant, idempotencyKey string) (Record, error) {
+	return s.get(ctx, selectLeaseByKey, tenant, idempotencyKey)
+}
+
+func (s *SQLite) get(ctx context.Context, query string, args ...any) (Record, error) {
+	var (
+		record              = Record{Lease: &api.Lease{}}
+		body                []byte
+		seenAt, retainUntil int64
+	)
+	// Watching a context would cost more than the look-up.
+	err := s.statements[query].QueryRowContext(context.WithoutCancel(ctx), args...).
+		Scan(&body, &record.IdempotencyKey, &record.RequestMAC, &seenAt, &retainUntil, &record.Receipt)
+	if errors.Is(err, sql.ErrNoRows) {
+		return Record{}, ErrNotFound
+	}
+	if err != nil {
+		return Record{}, err
+	}
+	record.SeenAt = time.Unix(0, seenAt)
+	if retainUntil != 0 {
+		record.RetainUntil = time.Unix(0, retainUntil)
+	}
+	return record, proto.Unmarshal(body, record.Lease)
+}
+
+// List implements Store.
+func (s *SQLite) List(ctx context.Context, filter Filter) ([]*api.Lease, error) {
+	from, where, args := "leases", []string{"TRUE"}, []any{}
+	for _, match := range [][2]string{
+		{"tenant = ?", filter.Tenant}, {"state = ?", filter.State}, {"template = ?", filter.Template},
+		{"subject = ?", filter.Subject}, {"run_id = ?", filter.RunID}, {"id < ?", filter.Before},
+	} {
+		if match[1] != "" {
+			where, args = append(where, match[0]), append(args, match[1])
+		}
+	}
+	if filter.State != "" && filter.State != api.StateEnded {
+		from, where = "leases INDEXED BY leases_unfinished", append(where, "state != 'ended'")
+	}
+	for key, value := range filter.Labels {
+		where = append(where, "EXISTS (SELECT 1 FROM json_each(labels) WHERE key = ? AND value = ?)")
+		args = append(args, key, value)
+	}
+	query := "SELECT lease FROM " + from + " WHERE " + strings.Join(where, " AND ") + " ORDER BY id DESC LIMIT ?"
+	return collect(ctx, s.readers, scanLease, query, append(args, filter.Limit)...)
+}
+
+func scanLease(rows *sql.Rows) (*api.Lease, error) {
+	var body sql.RawBytes
+	if err := rows.Scan(&body); err != nil {
+		return nil, err
+	}
+	lease := &api.Lease{}
+	return lease, proto.Unmarshal(body, lease)
+}
+
+// Prunable implements Store.
+func (s *SQLite) Prunable(ctx context.Context, now time.Time, maxBytes int64) ([]*api.Lease, error) {
+	const ended = " FROM leases INDEXED BY leases_to_prune WHERE state = 'ended'"
+	old, err := collect(ctx, s.readers, scanLease,
+		"SELECT lease"+ended+" AND has_outputs IN (0, 1) AND retain_until <= ? LIMIT ?", now.UnixNano(), pruneBatch)
+	if err != nil || len(old) > 0 {
+		return old, err
+	}
+	var total int64
+	if err := s.readers.QueryRowContext(ctx, "SELECT COALESCE(SUM(bytes), 0)"+ended).Scan(&total); err != nil || total <= maxBytes {
+		return nil, err
+	}
+	return collect(ctx, s.readers, scanLease, `SELECT lease FROM (
+		SELECT lease, SUM(bytes) OVER (ORDER BY has_outputs, retain_until ROWS UNBOUNDED PRECEDING) - bytes AS freed FROM (
+			SELECT lease, bytes, has_outputs, retain_until`+ended+` ORDER BY has_outputs, retain_until LIMIT ?)
+		) WHERE freed < ?`, pruneBatch, total-maxBytes)
+}
+
+// Prune implements Store.
+func (s *SQLite) Prune(ctx context.Context, now time.Time, ids []string) error {
+	return s.write(ctx, func(w writing) error {
+		for _, id := range ids {
+			if _, err := w.exec(ctx, deleteLease, id); err != nil {
+				return err
+			}
+		}
+		return w.pruneHistory(ctx, now)
+	})
+}

@@ -1,0 +1,104 @@
+// Package store keeps what must outlive the service: leases and their
+// receipts, tenants, usage and the audit log. A write that has returned
+// survives the death of the process. It holds no secret: keys arrive hashed,
+// and a lease's variables by name only.
+package store
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/warmpool/warmpool/lease/api"
+)
+
+var (
+	// ErrNotFound is returned for a record that never existed, or was pruned.
+	ErrNotFound = errors.New("no such record")
+	// ErrDuplicate is returned by Create for an ID, or a tenant's idempotency key, that is taken.
+	ErrDuplicate = errors.New("the record exists")
+	// ErrEnded is returned by Update for a lease that already has its receipt, or no record.
+	ErrEnded = errors.New("the lease has ended")
+)
+
+// Store is safe for concurrent use. Each write is atomic, its audit event included.
+type Store interface {
+	Create(ctx context.Context, record Record, event *api.AuditEvent) error
+	// Update replaces a lease that has not ended. The one that ends it adds it to the usage. event may be nil.
+	Update(ctx context.Context, record Record, event *api.AuditEvent) error
+	Get(ctx context.Context, id string) (Record, error)
+	GetByKey(ctx context.Context, tenant, idempotencyKey string) (Record, error)
+	// List returns leases in falling order of ID.
+	List(ctx context.Context, filter Filter) ([]*api.Lease, error)
+
+	// Prunable returns some of the ended leases that are past their retention, or
+	// that take the records above maxBytes. Those with outputs are the last to go.
+	Prunable(ctx context.Context, now time.Time, maxBytes int64) ([]*api.Lease, error)
+	// Prune deletes leases, and the audit events and usage that are past their own bounds.
+	Prune(ctx context.Context, now time.Time, ids []string) error
+
+	Tenants(ctx context.Context) ([]Tenant, error)
+	// PutTenant also survives a power cut, so that a revoked key stays revoked.
+	PutTenant(ctx context.Context, tenant Tenant, event *api.AuditEvent) error
+	// Usage sums the days from..to, spelt as time.DateOnly. An empty argument is no bound.
+	Usage(ctx context.Context, tenant, from, to string) ([]*api.Usage, error)
+
+	Audit(ctx context.Context, event *api.AuditEvent) error
+	// Events returns the newest events below the cursor, and the cursor for
+	// those that follow. Zero is both the start and the end.
+	Events(ctx context.Context, tenant string, cursor int64, limit int) ([]*api.AuditEvent, int64, error)
+
+	Close() error
+}
+
+// Bounds on what outlives a lease's record.
+const (
+	// HistoryAge is how long usage and audit events are kept: a year's bills, and time to check them.
+	HistoryAge = 400 * 24 * time.Hour
+	// MaxLeaseEvents bounds the audit events about leases, which never push out those about tenants and keys.
+	MaxLeaseEvents = 1_000_000
+)
+
+// Record is one lease.
+type Record struct {
+	Lease          *api.Lease
+	IdempotencyKey string
+	// RequestMAC tells a repeated request from another one, without revealing either.
+	RequestMAC []byte
+	// SeenAt is when the lease was last known to be active. Usage counts up to it.
+	SeenAt time.Time
+	// Receipt is the signed envelope. It and RetainUntil are set once the lease has ended.
+	Receipt     []byte
+	RetainUntil time.Time
+}
+
+// Filter selects leases. Each field that is set must match.
+type Filter struct {
+	Tenant, State, Template, Subject, RunID string
+	Labels                                  map[string]string
+	// Before is an ID that all results lie below.
+	Before string
+	// Limit is required.
+	Limit int
+}
+
+// Tenant is a customer of the service, with its limits. A zero limit is none.
+type Tenant struct {
+	Name      string    `json:"name"`
+	Templates []string  `json:"templates"`
+	MaxLeases uint32    `json:"max_leases"`
+	Rate      float64   `json:"rate"`
+	CreatedAt time.Time `json:"created_at"`
+	Keys      []Key     `json:"keys"`
+}
+
+// Key is a tenant's bearer key.
+type Key struct {
+	ID        string    `json:"id"`
+	SHA256    string    `json:"sha256"`
+	CreatedAt time.Time `json:"created_at"`
+	ExpiresAt time.Time `json:"expires_at,omitzero"`
+}
+
+// ValidAt reports whether the key is neither rotated out nor revoked.
+func (k Key) ValidAt(now time.Time) bool { return k.ExpiresAt.IsZero() || now.Before(k.ExpiresAt) }
