@@ -1,0 +1,21 @@
+//go:build !linux
+
+package cli
+
+import (
+	"fmt"
+	"runtime"
+)
+
+// hostCommands answers to the names of the commands that need Linux.
+type hostCommands struct {
+	Serve needsLinux `cmd:"" passthrough:"" hidden:"" aliases:"config,setup,doctor,signoff,bench,plan"`
+}
+
+type needsLinux struct {
+	Args []string `arg:"" optional:""`
+}
+
+func (needsLinux) Run() error {
+	return fmt.Errorf("guests run on x86-64 Linux, not on %s: run `warmpool serve` there, and set WARMPOOL_URL and WARMPOOL_KEY here", runtime.GOOS)
+}
