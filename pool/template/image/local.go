@@ -1,0 +1,76 @@
+package image
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+)
+
+// clockTick is longer than the step of the clock that stamps files.
+const clockTick = 20 * time.Millisecond
+
+// local resolves a folder or an archive. pick names one of several images in it.
+func (c *cache) local(ctx context.Context, source, pick string) (*Image, error) {
+	source, err := filepath.Abs(source)
+	if err == nil {
+		source, err = filepath.EvalSymlinks(source)
+	}
+	if err != nil {
+		return nil, err
+	}
+	stamp, err := fingerprint(ctx, source)
+	if err != nil {
+		return nil, err
+	}
+	return c.once(ctx, fmt.Sprintf("local %s %q", stamp, pick), func(b *build) (*Image, error) {
+		t := b.newTree()
+		if err := b.read(ctx, t, source); err != nil {
+			return nil, err
+		}
+		if len(t.root.children) == 0 {
+			return nil, errors.New("it is empty")
+		}
+		return b.finish(ctx, t, Image{})
+	})
+}
+
+// fingerprint changes whenever the file or folder at source does, and reads no contents. It rests
+// on ctime, which no tool can set back.
+func fingerprint(ctx context.Context, source string) (string, error) {
+	sum := sha256.New()
+	fmt.Fprintln(sum, source, os.Geteuid(), os.Getegid())
+	var newest int64
+	err := walkFolder(ctx, source, func(name string, info fs.FileInfo) error {
+		stat := statOf(info)
+		newest = max(newest, stat.Ctim.Nano())
+		fmt.Fprintf(sum, "%q %d %d %d %d\n", name, stat.Ino, stat.Size, stat.Mtim.Nano(), stat.Ctim.Nano())
+		return nil
+	})
+	// A second write within one tick leaves ctime as it was, so let the tick pass before reading.
+	time.Sleep(min(clockTick, time.Until(time.Unix(0, newest).Add(clockTick))))
+	return fmt.Sprintf("%x", sum.Sum(nil)), err
+}
+
+func (b *build) read(ctx context.Context, t *tree, source string) error {
+	info, err := os.Stat(source)
+	switch {
+	case err != nil:
+		return err
+	case info.IsDir():
+		b.say("Reading %s", source)
+		return t.addFolder(ctx, source)
+	case !info.Mode().IsRegular():
+		return errors.New("neither a file nor a folder")
+	}
+	f, err := os.Open(source)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	return t.addArchive(ctx, watch(f, b.meter(ctx, "Reading "+source, info.Size())))
+}
