@@ -1,0 +1,242 @@
+// Package tenant knows who may call the service and how much: tenants, their
+// keys, and their quotas. Every change is stored, with its audit event, before
+// it takes effect. A key is shown once, and only its hash is kept. Its errors
+// are the API's, fit for the caller to read, unless the store failed.
+package tenant
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"math"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/jonboulle/clockwork"
+	"golang.org/x/time/rate"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/store"
+)
+
+// Admin is the tenant whose keys are the operator's.
+const Admin = "admin"
+
+const (
+	maxTemplates = 256
+	maxRate      = 1e6
+	// quotaHint is a guess: only the tenant knows when it will release a lease.
+	quotaHint = time.Second
+)
+
+var validName = regexp.MustCompile(`^[a-z0-9][a-z0-9._-]{0,62}$`)
+
+// Registry holds every tenant in memory. It is safe for concurrent use.
+type Registry struct {
+	store store.Store
+	clock clockwork.Clock
+	// adminKeyFile always holds the newest key of Admin.
+	adminKeyFile string
+
+	// changing orders changes, and is held while they are stored. mu never is.
+	changing sync.Mutex
+	mu       sync.Mutex
+	tenants  map[string]*account
+	// keys is by ID, which is the start of the hash.
+	keys map[string]ownedKey
+}
+
+type account struct {
+	store.Tenant
+	limiter *rate.Limiter
+	leases  uint32
+}
+
+type ownedKey struct {
+	store.Key
+	tenant string
+}
+
+// Open loads the tenants, and sees to it that adminKeyFile holds a valid key of Admin.
+func Open(ctx context.Context, records store.Store, clock clockwork.Clock, adminKeyFile string) (*Registry, error) {
+	r := &Registry{
+		store: records, clock: clock, adminKeyFile: adminKeyFile,
+		tenants: map[string]*account{}, keys: map[string]ownedKey{},
+	}
+	tenants, err := records.Tenants(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("read the tenants: %w", err)
+	}
+	for _, tenant := range tenants {
+		r.install(tenant)
+	}
+	if err := r.ensureAdmin(ctx); err != nil {
+		return nil, fmt.Errorf("the admin key: %w", err)
+	}
+	return r, nil
+}
+
+func (r *Registry) install(tenant store.Tenant) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	a := r.tenants[tenant.Name]
+	if a == nil {
+		a = &account{}
+		r.tenants[tenant.Name] = a
+	}
+	if tenant.Rate != a.Rate {
+		a.limiter = rate.NewLimiter(rate.Limit(tenant.Rate), int(math.Ceil(tenant.Rate)))
+	}
+	a.Tenant = tenant
+	for _, key := range tenant.Keys {
+		r.keys[key.ID] = ownedKey{key, tenant.Name}
+	}
+}
+
+// copyOf returns a tenant that the caller may change.
+func (r *Registry) copyOf(name string) (store.Tenant, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	a := r.tenants[name]
+	if a == nil {
+		return store.Tenant{}, api.Errorf(api.ReasonNotFound, "there is no tenant %.64q", name)
+	}
+	tenant := a.Tenant
+	tenant.Keys = slices.Clone(tenant.Keys)
+	return tenant, nil
+}
+
+// put stores a change that the key byID made, and then makes it count.
+func (r *Registry) put(ctx context.Context, tenant store.Tenant, byID, action, detail string) error {
+	event := &api.AuditEvent{Time: timestamppb.New(r.clock.Now()), Action: action, Tenant: tenant.Name, KeyId: byID, Detail: detail}
+	if err := r.store.PutTenant(ctx, tenant, event); err != nil {
+		return fmt.Errorf("store tenant %s: %w", tenant.Name, err)
+	}
+	r.install(tenant)
+	return nil
+}
+
+// Create adds a tenant, and returns its first key.
+func (r *Registry) Create(ctx context.Context, byID string, request *api.CreateTenantRequest) (key string, err error) {
+	if !validName.MatchString(request.GetName()) {
+		return "", api.Errorf(api.ReasonInvalid,
+			"%.64q is no name for a tenant: use up to 63 of a-z, 0-9, '.', '_' and '-', starting with a letter or digit", request.GetName())
+	}
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	if _, err := r.copyOf(request.GetName()); err == nil {
+		return "", api.Errorf(api.ReasonAlreadyExists, "tenant %s exists: rotate its key to get a new one", request.GetName())
+	}
+	tenant := store.Tenant{Name: request.GetName(), CreatedAt: r.clock.Now()}
+	if err := setLimits(&tenant, request.GetTemplates(), &request.MaxLeases, &request.Rate); err != nil {
+		return "", err
+	}
+	key = newKey()
+	return key, r.put(ctx, r.withKey(tenant, key, 0), byID, "tenant.create", limitsOf(tenant)+" key="+idOf(key))
+}
+
+// Update changes the limits that the request sets.
+func (r *Registry) Update(ctx context.Context, byID string, request *api.UpdateTenantRequest) error {
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	tenant, err := r.copyOf(request.GetName())
+	if err != nil {
+		return err
+	}
+	if err := setLimits(&tenant, request.GetTemplates(), request.MaxLeases, request.Rate); err != nil {
+		return err
+	}
+	return r.put(ctx, tenant, byID, "tenant.update", limitsOf(tenant))
+}
+
+func setLimits(tenant *store.Tenant, templates []string, maxLeases *uint32, perSecond *float64) error {
+	switch {
+	case len(templates) > maxTemplates:
+		return api.Errorf(api.ReasonTooLarge, "templates: %d are more than the limit of %d", len(templates), maxTemplates)
+	case slices.Contains(templates, ""):
+		return api.Errorf(api.ReasonInvalid, `templates: a name is empty; "*" allows all`)
+	case slices.Contains(templates, "*"):
+		tenant.Templates = nil
+	case len(templates) > 0:
+		tenant.Templates = slices.Compact(slices.Sorted(slices.Values(templates)))
+	}
+	if maxLeases != nil {
+		tenant.MaxLeases = *maxLeases
+	}
+	if perSecond != nil {
+		tenant.Rate = *perSecond
+	}
+	if tenant.Rate >= 0 && tenant.Rate <= maxRate {
+		return nil
+	}
+	return api.Errorf(api.ReasonInvalid, "rate: %v is not from 0 (no limit) to %.0f acquires a second", tenant.Rate, maxRate)
+}
+
+func limitsOf(tenant store.Tenant) string {
+	return fmt.Sprintf("templates=%q max_leases=%d rate=%g", tenant.Templates, tenant.MaxLeases, tenant.Rate)
+}
+
+// Names lists the tenants in order.
+func (r *Registry) Names() []string {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.Sorted(maps.Keys(r.tenants))
+}
+
+// Describe shows a tenant that exists.
+func (r *Registry) Describe(name string) *api.Tenant {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	a := r.tenants[name]
+	tenant := &api.Tenant{
+		Name: a.Name, Templates: a.Templates, MaxLeases: a.MaxLeases, Rate: a.Rate,
+		CreatedAt: timestamppb.New(a.CreatedAt), Leases: a.leases,
+	}
+	for _, key := range a.Keys {
+		shown := &api.Key{Id: key.ID, CreatedAt: timestamppb.New(key.CreatedAt)}
+		if !key.ExpiresAt.IsZero() {
+			shown.ExpiresAt = timestamppb.New(key.ExpiresAt)
+		}
+		tenant.Keys = append(tenant.Keys, shown)
+	}
+	return tenant
+}
+
+// Allows reports whether a tenant that exists may use a template.
+func (r *Registry) Allows(name, template string) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.tenants[name].allows(template)
+}
+
+func (a *account) allows(template string) bool {
+	return len(a.Templates) == 0 || slices.Contains(a.Templates, template)
+}
+
+// Admit counts one more lease against the quotas of a tenant that exists,
+// until free is called, which may be repeated. A refusal uses none of the rate.
+func (r *Registry) Admit(name, template string) (free func(), err error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	a := r.tenants[name]
+	if !a.allows(template) {
+		return nil, api.Errorf(api.ReasonForbidden, "tenant %s may use only these templates: %s", name, strings.Join(a.Templates, ", "))
+	}
+	if a.MaxLeases > 0 && a.leases >= a.MaxLeases {
+		return nil, api.Retryf(api.ReasonQuotaExceeded, quotaHint, "tenant %s is at its limit of %d leases at once: release one", name, a.MaxLeases)
+	}
+	if now := r.clock.Now(); a.Rate > 0 && !a.limiter.AllowN(now, 1) {
+		wait := time.Duration(min((1-a.limiter.TokensAt(now))/a.Rate, math.MaxInt32) * float64(time.Second))
+		return nil, api.Retryf(api.ReasonRateLimited, wait, "tenant %s is at its limit of %g acquires a second", name, a.Rate)
+	}
+	a.leases++
+	return sync.OnceFunc(func() {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		a.leases--
+	}), nil
+}
