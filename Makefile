@@ -1,0 +1,77 @@
+# Each target installs what it lacks, and says so. The scripts are in .make/.
+
+SHELL := /bin/bash
+.SHELLFLAGS := -euo pipefail -c
+.DEFAULT_GOAL := build
+.NOTPARALLEL:
+MAKEFLAGS += --no-print-directory
+
+TOOLS := $(CURDIR)/.tools
+export PATH := $(TOOLS)/go/bin:$(TOOLS)/bin:$(PATH):/usr/sbin:/sbin
+unexport GOROOT
+
+GOLANGCI_LINT := github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
+GENERATORS := github.com/bufbuild/buf/cmd/buf@v1.75.0 \
+	google.golang.org/protobuf/cmd/protoc-gen-go@v1.36.12 \
+	connectrpc.com/connect/cmd/protoc-gen-connect-go@v1.21.1
+
+# The packages whose tests need root, as a regular expression.
+ROOT_TESTS := /pool/driver/oci$$
+TESTFLAGS ?= -race -timeout 10m
+
+CMD ?= echo "hello from $$(hostname), on Linux $$(uname -r)"; echo residue > /tmp/note
+# Make must not expand what the user typed: the guest's shell gets it as it is.
+ifneq ($(origin CMD),file)
+override CMD := $(value CMD)
+endif
+export CMD
+
+.PHONY: help build run serve test lint generate clean toolchain guests host
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 12
+
+build: toolchain ## Write bin/warmpool and bin/warmpool-agent
+	@echo "==> Building bin/warmpool and bin/warmpool-agent" >&2
+	@CGO_ENABLED=0 go build -o bin/ ./cmd/warmpool
+	@CGO_ENABLED=0 GOOS=linux GOARCH=amd64 go build -ldflags='-s -w' -o bin/ ./cmd/warmpool-agent
+
+run: guests ## Run CMD='…' in a leased microVM, and show the reset and the proofs
+	@bin/warmpool run --explain -- sh -c "$$CMD"
+
+serve: guests ## Keep a pool running on 127.0.0.1:7420; ARGS='--config FILE' adds flags
+	@driver=$$(bin/warmpool setup | awk '$$1 == "driver" { print $$2 }'); \
+	if [ "$$driver" = qemu-emulated ]; then \
+		echo "==> KVM does not work here, so guests are emulated. That is for trying things: it is no security boundary." >&2; \
+	fi; \
+	exec bin/warmpool serve --driver "$$driver" $(ARGS)
+
+test: guests ## Run every test, with the race detector
+	@.make/install-packages test
+	@.make/install-runsc $(TOOLS)/bin
+	go test $(TESTFLAGS) $$(go list ./... | grep -Ev '$(ROOT_TESTS)')
+	go test $(TESTFLAGS) -exec $(CURDIR)/.make/as-root $$(go list ./... | grep -E '$(ROOT_TESTS)')
+
+lint: toolchain ## Run go vet, a macOS build, golangci-lint and shellcheck
+	@.make/install-packages lint
+	@.make/install-tools $(TOOLS)/bin $(GOLANGCI_LINT)
+	go vet ./...
+	GOOS=darwin GOARCH=arm64 go build -o /dev/null ./cmd/warmpool
+	golangci-lint run ./...
+	shellcheck $$(grep -rlE '^#!.*sh$$' .ci .make)
+
+generate: toolchain ## Generate the API's code from its .proto files
+	@.make/install-tools $(TOOLS)/bin $(GENERATORS)
+	go generate ./...
+
+clean: ## Remove what was built here
+	rm -rf bin dist .tools
+
+toolchain:
+	@.make/install-go $(TOOLS)/go
+
+guests: host build
+	@bin/warmpool setup >/dev/null
+
+host:
+	@.make/install-packages run
