@@ -37,6 +37,19 @@ const (
 	ReasonTemplateUnavailable Reason = "template_unavailable"
 	ReasonUnavailable         Reason = "unavailable"
 	ReasonInternal            Reason = "internal"
+
+	// Of work inside a lease.
+	ReasonProcessNotFound Reason = "process_not_found"
+	ReasonProcessEnded    Reason = "process_ended"
+	ReasonStdinClosed     Reason = "stdin_closed"
+	ReasonOutputLost      Reason = "output_lost"
+	ReasonLeaseBusy       Reason = "lease_busy"
+	ReasonFileNotFound    Reason = "file_not_found"
+	ReasonFileExists      Reason = "file_exists"
+	ReasonFileDenied      Reason = "file_denied"
+	ReasonDiskFull        Reason = "disk_full"
+	ReasonGuestRefused    Reason = "guest_refused"
+	ReasonPortClosed      Reason = "port_closed"
 )
 
 // codes is the one place where a reason gets its status.
@@ -60,6 +73,18 @@ var codes = map[Reason]connect.Code{
 	ReasonTemplateUnavailable: connect.CodeUnavailable,
 	ReasonUnavailable:         connect.CodeUnavailable,
 	ReasonInternal:            connect.CodeInternal,
+
+	ReasonProcessNotFound: connect.CodeNotFound,
+	ReasonProcessEnded:    connect.CodeFailedPrecondition,
+	ReasonStdinClosed:     connect.CodeFailedPrecondition,
+	ReasonOutputLost:      connect.CodeOutOfRange,
+	ReasonLeaseBusy:       connect.CodeResourceExhausted,
+	ReasonFileNotFound:    connect.CodeNotFound,
+	ReasonFileExists:      connect.CodeAlreadyExists,
+	ReasonFileDenied:      connect.CodePermissionDenied,
+	ReasonDiskFull:        connect.CodeResourceExhausted,
+	ReasonGuestRefused:    connect.CodeFailedPrecondition,
+	ReasonPortClosed:      connect.CodeFailedPrecondition,
 }
 
 // Errorf makes an error for a caller to read.

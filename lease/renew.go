@@ -1,0 +1,90 @@
+package lease
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/warmpool/warmpool/lease/api"
+)
+
+// minRenewalGap keeps renewals from crowding together before a hard deadline.
+const minRenewalGap = 50 * time.Millisecond
+
+// hold returns a handle that keeps the lease alive.
+func (c *Client) hold(info *Info) (*Lease, error) {
+	if info.GetState() != api.StateActive {
+		return nil, errorf(api.ReasonLeaseEnded, "lease %s has ended: %s", info.GetId(), info.GetEndReason())
+	}
+	l := c.Lease(info.GetId())
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	left := timeLeft(info)
+	l.info = info
+	l.renewal = time.AfterFunc(left/3, l.keepAlive)
+	l.expiry = time.AfterFunc(left, func() {
+		l.lose(errorf(api.ReasonLeaseEnded, "lease %s reached its expiry: the service did not extend it in time", l.id))
+	})
+	return l, nil
+}
+
+// timeLeft is by the service's own clock, so this machine's may be wrong.
+func timeLeft(info *Info) time.Duration {
+	left, _ := time.ParseDuration(info.GetExpiresIn())
+	return left
+}
+
+// Renew moves the expiry to ttl from now; zero is the lease's own TTL. A handle
+// that renews by itself asks for the same from then on.
+func (l *Lease) Renew(ctx context.Context, ttl time.Duration) (*Info, error) {
+	response, err := l.client.Leases.Renew(ctx, &api.RenewRequest{Lease: l.id, Ttl: spell(ttl)})
+	if err != nil {
+		return nil, err
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.info, l.ttl = response.GetLease(), ttl
+	if l.renewal != nil {
+		left := timeLeft(l.info)
+		l.renewal.Reset(max(left/3, minRenewalGap))
+		l.expiry.Reset(left)
+	}
+	return l.info, nil
+}
+
+// keepAlive makes one attempt, short enough that a connection that hangs leaves time for more.
+func (l *Lease) keepAlive() {
+	l.mu.Lock()
+	ttl, period := l.ttl, timeLeft(l.info)
+	l.mu.Unlock()
+	ctx, cancel := context.WithTimeout(l.life, max(period/4, time.Second))
+	defer cancel()
+	_, err := l.Renew(ctx, ttl)
+	switch {
+	case err == nil:
+	case isOver(err), errors.Is(err, ErrUnauthenticated):
+		l.lose(&Error{Reason: api.ReasonLeaseEnded, Message: err.Error(), cause: err})
+	default:
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		if l.renewal != nil {
+			l.renewal.Reset(max(min(period/20, time.Second), minRenewalGap))
+		}
+	}
+}
+
+// StopRenewing leaves the lease to its expiry, or to another holder. The handle stays usable.
+func (l *Lease) StopRenewing() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.renewal != nil {
+		l.renewal.Stop()
+		l.expiry.Stop()
+		l.renewal, l.expiry = nil, nil
+	}
+}
+
+func (l *Lease) lose(cause *Error) {
+	l.StopRenewing()
+	l.end(cause)
+}
