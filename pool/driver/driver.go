@@ -5,7 +5,9 @@ package driver
 
 import (
 	"context"
+	"fmt"
 	"io"
+	"slices"
 )
 
 // Boundary names what stands between a guest and the host.
@@ -36,6 +38,14 @@ type Info struct {
 
 // Virtual reports whether guests boot a kernel of their own, in RAM that the host can scan.
 func (i Info) Virtual() bool { return i.Boundary == BoundaryHardware || i.Boundary == BoundaryEmulator }
+
+// Honours returns an error unless the driver can reset at level.
+func (i Info) Honours(level Level) error {
+	if level.InPlace() && !slices.Contains(i.Levels, level) {
+		return fmt.Errorf("driver %s cannot reset at %s: use one of %s", i.Name, level, JoinLevels(i.Levels))
+	}
+	return nil
+}
 
 // Caps bound one machine.
 type Caps struct {
@@ -85,6 +95,9 @@ type Snapshot interface {
 	// in the empty folder dir, whose base name is the incarnation's ID.
 	// On an error nothing is left running.
 	Restore(ctx context.Context, dir string) (Machine, error)
+	// RAM is a path that opens the sealed file which every machine maps as its
+	// RAM. It is empty where there is no guest RAM.
+	RAM() string
 	// Close frees the snapshot. Machines restored from it keep running.
 	Close() error
 }
@@ -116,6 +129,11 @@ type OOMCounter interface {
 	OOMKills() (int, error)
 }
 
+// Talker is a Machine that keeps the end of its console and error output, to explain a failed start.
+type Talker interface {
+	LastWords() string
+}
+
 // Facts are read from the host, and a guest cannot influence them.
 type Facts struct {
 	// Caps are those in force. Processes is zero where only the guest enforces it.
@@ -129,7 +147,4 @@ type Facts struct {
 	Scratch string
 	// NetworkDevices are those that the VMM or runtime gave the guest, loopback aside.
 	NetworkDevices []string
-	// RAM is a path that opens the file which guest RAM is mapped from. It is
-	// empty where there is no guest RAM.
-	RAM string
 }

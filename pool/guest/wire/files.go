@@ -80,6 +80,17 @@ func (m *Entry) fields(c *codec) {
 	}
 }
 
+// UnixMode gives a mode's permission, setuid, setgid and sticky bits as chmod takes them.
+func UnixMode(mode fs.FileMode) uint32 {
+	bits := uint32(mode.Perm())
+	for i, special := range [...]fs.FileMode{fs.ModeSticky, fs.ModeSetgid, fs.ModeSetuid} {
+		if mode&special != 0 {
+			bits |= 0o1000 << i
+		}
+	}
+	return bits
+}
+
 // TreeWriter sends entries, each regular file's content after its entry.
 // Small files share writes to the channel.
 type TreeWriter struct{ Stream *Stream }

@@ -2,6 +2,7 @@ package wire
 
 import (
 	"errors"
+	"fmt"
 	"strings"
 	"syscall"
 	"time"
@@ -291,6 +292,24 @@ type Exit struct {
 	Reason       ExitReason
 	Code, Signal int
 	Message      string
+}
+
+// String says how the command ended, to follow its name in a sentence.
+func (m *Exit) String() string {
+	switch m.Reason {
+	case Signalled:
+		return fmt.Sprintf("was killed by signal %d", m.Signal)
+	case TimedOut:
+		return "timed out"
+	case OutOfMemory:
+		return "ran out of memory"
+	case Stopped:
+		return "was stopped with its lease"
+	case NotFound, NotExecutable:
+		return "could not start (" + m.Message + ")"
+	default:
+		return fmt.Sprintf("exited with status %d", m.Code)
+	}
 }
 
 // MayBeOutOfMemory reports whether the command, or the last child of a shell,
