@@ -1,0 +1,247 @@
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/warmpool/warmpool/pool/guest/wire"
+	"github.com/warmpool/warmpool/pool/spawn"
+)
+
+// process is a command that the host started.
+type process struct {
+	number, pid, cellPID int
+	stdio                *stdio
+	oomKillsBefore       int
+
+	// mu keeps a signal from reaching the PID once it has been given up.
+	mu     sync.Mutex
+	reaped bool
+	reason wire.ExitReason
+}
+
+// A command's descendants are known by a resource limit, which they inherit
+// through any fork, setsid or exec, on every driver. This one bounds real-time
+// CPU in microseconds, and the value is days.
+const (
+	markResource = unix.RLIMIT_RTTIME
+	markBase     = 1 << 40
+)
+
+func (c *cell) exec(request *wire.Exec, stream *wire.Stream) (wire.Message, error) {
+	p, unborn, err := c.start(request)
+	if p == nil {
+		return unborn, err
+	}
+	if request.Timeout > 0 {
+		defer time.AfterFunc(request.Timeout, func() {
+			if p.blame(wire.TimedOut) {
+				p.killTree()
+			}
+		}).Stop()
+	}
+	_ = stream.Send(&wire.Started{Exec: p.number, PID: p.cellPID})
+	flush := p.stdio.relay(stream)
+	exit := p.wait()
+	if exit.MayBeOutOfMemory() && c.host.oomKills() > p.oomKillsBefore {
+		exit.Reason = wire.OutOfMemory
+	}
+	flush()
+	go func() { // A stop may hold the lock, and the reply need not wait for it.
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		delete(c.processes, p.number)
+	}()
+	return exit, nil
+}
+
+// start returns the process or, if the command cannot run, how it ended.
+func (c *cell) start(request *wire.Exec) (*process, wire.Message, error) {
+	if len(request.Argv) == 0 || slices.ContainsFunc(slices.Concat(request.Argv, request.Env, []string{request.Dir}), hasNUL) {
+		return nil, nil, fmt.Errorf("a command needs a name, and no NUL byte in its arguments or variables: %w", unix.EINVAL)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	user, err := c.accountFor(request.User)
+	if err != nil {
+		return nil, nil, err
+	}
+	c.lastExec++
+	p := &process{number: c.lastExec, oomKillsBefore: c.host.oomKills()}
+	if p.stdio, err = openStdio(request, c.root.pts, user); err != nil {
+		return nil, nil, err
+	}
+	defer p.stdio.closeChildEnds()
+
+	defaults := []string{"HOSTNAME=" + c.hostname, "HOME=" + user.home}
+	if request.TTY {
+		defaults = append(defaults, "TERM=xterm")
+	}
+	env := wire.MergeEnv(defaults, c.scope.env, request.Env)
+	dir := request.Dir
+	if !path.IsAbs(dir) {
+		dir = path.Join(c.config.WorkDir, dir)
+	}
+
+	var s spawn.Script
+	c.host.admit(&s)
+	s.Do("setsid", unix.SYS_SETSID)
+	p.stdio.attach(&s)
+	s.Limit(markResource, markBase+uint64(p.number))
+	c.enter(&s, user)
+	chdir := s.Do("enter "+dir, unix.SYS_CHDIR, s.Text(dir))
+	getpid := s.Try(unix.SYS_GETPID)
+	s.UnblockSignals()
+	attempts := execAttempts(&s, request.Argv, env)
+	exhausted := s.Try(unix.SYS_GETPID)
+
+	err = c.inside(func() (err error) {
+		p.pid, err = s.Start(0)
+		return err
+	})
+	if _, failed := s.Result(exhausted); err == nil && failed != nil {
+		p.cellPID, _ = s.Result(getpid)
+		c.processes[p.number] = p
+		return p, nil, nil
+	}
+	p.stdio.close()
+	if err == nil {
+		spawn.Reap(p.pid)
+		return nil, whyNotRun(&s, attempts, request.Argv[0]), nil
+	}
+	if _, failed := s.Result(chdir); failed != nil && !errors.Is(failed, unix.ECANCELED) {
+		return nil, &wire.Exit{Reason: wire.NotExecutable, Code: 126, Message: "working directory " + dir + ": " + failed.Error()}, nil
+	}
+	return nil, nil, err
+}
+
+func hasNUL(s string) bool { return strings.Contains(s, "\x00") }
+
+// execAttempts searches PATH in the child, which has the command's view and rights.
+func execAttempts(s *spawn.Script, argv, env []string) (attempts []spawn.Ref) {
+	candidates := argv[:1]
+	if !strings.Contains(argv[0], "/") && argv[0] != "" {
+		candidates = nil
+		for _, variable := range env {
+			if dirs, ok := strings.CutPrefix(variable, "PATH="); ok {
+				for dir := range strings.SplitSeq(dirs, ":") {
+					candidates = append(candidates, path.Join(dir, argv[0]))
+				}
+			}
+		}
+	}
+	args, variables := s.Texts(argv), s.Texts(env)
+	for _, candidate := range candidates {
+		name := s.Text(candidate)
+		s.If(unix.SYS_ACCESS, name, unix.F_OK) // Far cheaper than an exec that fails.
+		attempts = append(attempts, s.Try(unix.SYS_EXECVE, name, args, variables))
+	}
+	return attempts
+}
+
+func whyNotRun(s *spawn.Script, attempts []spawn.Ref, name string) *wire.Exit {
+	exit := &wire.Exit{Reason: wire.NotFound, Code: 127, Message: name + ": command not found"}
+	for _, attempt := range attempts {
+		switch _, err := s.Result(attempt); {
+		case errors.Is(err, unix.ECANCELED):
+		case errors.Is(err, unix.ENOENT):
+			exit.Message = name + ": its interpreter or loader is not in the image"
+		default:
+			return &wire.Exit{Reason: wire.NotExecutable, Code: 126, Message: name + ": " + err.Error()}
+		}
+	}
+	return exit
+}
+
+func (p *process) wait() *wire.Exit {
+	spawn.AwaitExit(p.pid)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.reaped = true
+	status := spawn.Reap(p.pid)
+	exit := &wire.Exit{Reason: p.reason, Code: status.ExitStatus()}
+	if status.Signaled() {
+		exit.Reason = max(p.reason, wire.Signalled)
+		exit.Signal, exit.Code = int(status.Signal()), 128+int(status.Signal())
+	}
+	return exit
+}
+
+// blame records why the process is about to be killed, unless it has ended.
+func (p *process) blame(reason wire.ExitReason) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !p.reaped && p.reason == wire.Exited {
+		p.reason = reason
+	}
+	return !p.reaped
+}
+
+func (p *process) signal(signal unix.Signal) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.reaped {
+		return unix.ESRCH
+	}
+	return unix.Kill(-p.pid, signal)
+}
+
+// killTree kills the command's descendants and then its group, so that all
+// are dead by the time that its end is reported.
+func (p *process) killTree() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	proc, err := openDir(unix.AT_FDCWD, "/proc")
+	defer closeAll(proc)
+	killed := map[int]bool{}
+	for fresh := err == nil; fresh; {
+		fresh = false
+		names, _ := readNames(proc)
+		for _, name := range names {
+			var limit unix.Rlimit
+			pid, err := strconv.Atoi(name)
+			if err == nil && !killed[pid] && unix.Prlimit(pid, markResource, nil, &limit) == nil && limit.Max == markBase+uint64(p.number) {
+				_ = unix.Kill(pid, unix.SIGKILL)
+				killed[pid], fresh = true, true
+			}
+		}
+	}
+	if !p.reaped {
+		_ = unix.Kill(-p.pid, unix.SIGKILL)
+	}
+}
+
+func (c *cell) running(number int) (*process, error) {
+	if p := c.processes[number]; p != nil {
+		return p, nil
+	}
+	return nil, fmt.Errorf("the command has ended: %w", unix.ESRCH)
+}
+
+func (c *cell) signal(request *wire.Signal) error {
+	p, err := c.running(request.Exec)
+	if err != nil {
+		return err
+	}
+	if signal := unix.Signal(request.Signal); signal != unix.SIGKILL {
+		return p.signal(signal)
+	}
+	p.killTree()
+	return nil
+}
+
+func (c *cell) resize(request *wire.Resize) error {
+	p, err := c.running(request.Exec)
+	if err != nil {
+		return err
+	}
+	return p.stdio.resize(request.Cols, request.Rows)
+}

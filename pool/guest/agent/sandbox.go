@@ -1,0 +1,5 @@
+package agent
+
+import "errors"
+
+func startSandbox() (platform, error) { return nil, errors.New("no sandbox") }

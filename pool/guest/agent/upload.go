@@ -1,0 +1,154 @@
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/warmpool/warmpool/pool/guest/wire"
+)
+
+// receiver puts a tree from the host in place. It runs inside as, and never
+// writes to a file that it did not create.
+type receiver struct {
+	tree wire.TreeReader
+	top  string
+	// folders that it made get their mode and time last, when they are full.
+	folders []*wire.Entry
+}
+
+func receiveTree(top string, stream *wire.Stream) error {
+	if resolved, err := filepath.EvalSymlinks(top); err == nil {
+		top = resolved
+	}
+	r := receiver{tree: wire.TreeReader{Stream: stream}, top: top}
+	for {
+		entry, err := r.tree.Next()
+		if errors.Is(err, io.EOF) {
+			return r.finishFolders()
+		} else if err != nil {
+			return err
+		}
+		target := path.Join(top, entry.Name)
+		if err = r.place(target, entry); errors.Is(err, unix.ENOENT) {
+			if err = os.MkdirAll(path.Dir(target), 0o755); err == nil {
+				err = r.place(target, entry)
+			}
+		}
+		if err != nil {
+			return fmt.Errorf("write %s: %w", target, err)
+		}
+	}
+}
+
+func (r *receiver) place(target string, entry *wire.Entry) error {
+	if entry.Mode.IsDir() {
+		return r.placeFolder(target, entry)
+	}
+	err := r.create(target, entry, 0o644)
+	if !errors.Is(err, unix.EEXIST) {
+		return err
+	}
+	// What is there stays until its replacement is whole.
+	old, err := os.Lstat(target)
+	if err != nil {
+		return err
+	} else if old.IsDir() {
+		return unix.EISDIR
+	}
+	draft := path.Join(path.Dir(target), ".warmpool-upload-"+strconv.Itoa(unix.Gettid()))
+	mode := fs.FileMode(0o644)
+	if old.Mode().IsRegular() {
+		mode = old.Mode().Perm()
+	}
+	if err := r.create(draft, entry, mode); err != nil {
+		return err
+	}
+	defer func() { _ = unix.Unlink(draft) }()
+	return unix.Rename(draft, target)
+}
+
+func (r *receiver) placeFolder(target string, entry *wire.Entry) error {
+	err := unix.Mkdir(target, 0o755)
+	if err == nil {
+		r.folders = append(r.folders, entry)
+	} else if errors.Is(err, unix.EEXIST) {
+		if info, err := os.Stat(target); err == nil && info.IsDir() {
+			return nil
+		}
+		return unix.ENOTDIR
+	}
+	return err
+}
+
+// create makes a new name, with the fallback mode if the entry has no permission bits.
+func (r *receiver) create(target string, entry *wire.Entry, fallback fs.FileMode) error {
+	mode := entry.Mode
+	if mode.Perm() == 0 {
+		mode |= fallback
+	}
+	switch {
+	case mode.Type() == fs.ModeSymlink:
+		return unix.Symlink(entry.Link, target)
+	case mode.Type() == fs.ModeNamedPipe:
+		return unix.Mkfifo(target, wire.UnixMode(mode))
+	case !mode.IsRegular():
+		return fmt.Errorf("a device or socket cannot be copied: %w", unix.EINVAL)
+	case entry.Link != "":
+		return unix.Link(path.Join(r.top, entry.Link), target)
+	}
+	fd, err := unix.Open(target, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, wire.UnixMode(mode))
+	if err != nil {
+		return err
+	}
+	defer closeAll(fd)
+	if _, err = r.tree.WriteTo(descriptor(fd)); err == nil {
+		err = stamp(target, entry)
+	}
+	if err != nil {
+		_ = unix.Unlink(target)
+	}
+	return err
+}
+
+func (r *receiver) finishFolders() error {
+	for _, entry := range slices.Backward(r.folders) {
+		target := path.Join(r.top, entry.Name)
+		if err := stamp(target, entry); err != nil {
+			return err
+		}
+		if mode := wire.UnixMode(entry.Mode); mode == 0 || mode == 0o755 {
+			continue
+		}
+		// Through a descriptor, in case the name now leads to the kernel's own folders.
+		fd, err := openDir(unix.AT_FDCWD, target)
+		var filesystem unix.Statfs_t
+		if err == nil && unix.Fstatfs(fd, &filesystem) == nil && stored(&filesystem) {
+			err = unix.Fchmod(fd, wire.UnixMode(entry.Mode))
+		}
+		if closeAll(fd); err != nil {
+			return fmt.Errorf("set the mode of %s: %w", target, err)
+		}
+	}
+	return nil
+}
+
+func stamp(target string, entry *wire.Entry) error {
+	if entry.ModTime == 0 {
+		return nil
+	}
+	at := unix.NsecToTimespec(entry.ModTime)
+	return unix.UtimesNanoAt(unix.AT_FDCWD, target, []unix.Timespec{at, at}, unix.AT_SYMLINK_NOFOLLOW)
+}
+
+type descriptor int
+
+func (fd descriptor) Write(p []byte) (int, error) { return len(p), writeAll(int(fd), p) }

@@ -1,0 +1,96 @@
+package template
+
+import (
+	"bytes"
+	"context"
+	"debug/elf"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"github.com/warmpool/warmpool/pool/driver"
+	"github.com/warmpool/warmpool/pool/driver/sparse"
+	"github.com/warmpool/warmpool/pool/template/kernel"
+)
+
+// scratchFormat leaves out the journal and all but one superblock, so that an
+// empty disk of any size is a few blocks to copy.
+var scratchFormat = []string{
+	"-q", "-F", "-t", "ext4", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0",
+	"-O", "none,extent,filetype,dir_index,dir_nlink,ext_attr,extra_isize,flex_bg,huge_file,large_file,sparse_super2,uninit_bg",
+	"-E", "num_backup_sb=0,lazy_itable_init=1,nodiscard",
+}
+
+// gatherParts puts all that a machine needs beside its image into the cache,
+// where an upgrade of the installed files cannot change it.
+func (t *Template) gatherParts(ctx context.Context) error {
+	config, virtual := t.Config, t.Driver.Virtual()
+	agent, err := readAgent(config.Agent)
+	if err != nil {
+		return err
+	}
+	var kernelDigest string
+	if virtual {
+		if config.Kernel == nil {
+			return kernel.ErrNotInstalled
+		}
+		kernelDigest = config.Kernel.Digest
+	}
+	agentDigest, err := sparse.Digest(config.Agent)
+	if err != nil {
+		return err
+	}
+	t.partsKey = digestOf(agentDigest, kernelDigest, kernel.GuestModules, config.Caps.Disk, scratchFormat)
+	dir, err := t.cached(ctx, partsFolder, t.partsKey, func(dir string) error {
+		err := errors.Join(os.WriteFile(dir+"/agent", agent, 0o600), formatScratch(ctx, dir+"/scratch", config.Caps.Disk))
+		if err != nil || !virtual {
+			return err
+		}
+		initrd, err := os.Create(dir + "/initrd")
+		if err != nil {
+			return err
+		}
+		return errors.Join(
+			config.Kernel.WriteInitramfs(initrd, dir+"/agent", kernel.GuestModules), initrd.Close(),
+			sparse.CopyFile(dir+"/kernel", config.Kernel.Image),
+		)
+	})
+	t.spec = driver.Spec{Caps: config.Caps, Agent: filepath.Join(dir, "agent"), Scratch: filepath.Join(dir, "scratch")}
+	if virtual {
+		t.spec.Kernel, t.spec.Initrd = filepath.Join(dir, "kernel"), filepath.Join(dir, "initrd")
+	}
+	if config.Level == driver.LevelPageCache {
+		// Kernel and agent overwrite what they free. That slows every command, so only this level pays for it.
+		t.spec.KernelArgs = []string{"init_on_free=1", "GODEBUG=clobberfree=1"}
+	}
+	return err
+}
+
+func readAgent(path string) ([]byte, error) {
+	agent, err := os.ReadFile(path)
+	if err != nil {
+		return nil, fmt.Errorf("the guest agent: %w", err)
+	}
+	program, err := elf.NewFile(bytes.NewReader(agent))
+	if err != nil || program.Machine != elf.EM_X86_64 || program.Section(".interp") != nil {
+		return nil, fmt.Errorf("the guest agent %s is not a static x86-64 Linux program: build it with `make build`", path)
+	}
+	return agent, nil
+}
+
+func formatScratch(ctx context.Context, path string, size int64) error {
+	// Debian keeps it off an ordinary user's PATH.
+	const mke2fs = "/sbin/mke2fs"
+	if err := errors.Join(os.WriteFile(path, nil, 0o600), os.Truncate(path, size)); err != nil {
+		return err
+	}
+	output, err := exec.CommandContext(ctx, mke2fs, append(scratchFormat[:len(scratchFormat):len(scratchFormat)], path)...).CombinedOutput()
+	if errors.Is(err, os.ErrNotExist) {
+		return errors.New(mke2fs + " is not installed: run `sudo apt-get install e2fsprogs`")
+	} else if err != nil {
+		return fmt.Errorf("format the scratch disk: %w: %s", err, bytes.TrimSpace(output))
+	}
+	return nil
+}
