@@ -16,9 +16,15 @@ import (
 const (
 	whiteoutPrefix = ".wh."
 	opaqueWhiteout = ".wh..wh..opq"
+	tarBlock       = 512
 	nobody         = 65534
 	// maxStream bounds a tar with its headers and padding, which the other limits do not count.
 	maxStream = maxBytes + maxMetadata + maxEntries*2048
+)
+
+var (
+	errCutShort = errors.New("the archive is cut short")
+	errEmpty    = errors.New("it is empty")
 )
 
 // addArchive adds a tar, plain or compressed.
@@ -41,17 +47,25 @@ func (t *tree) addTar(ctx context.Context, r io.Reader) error {
 	})
 	archive := tar.NewReader(r)
 	for first := true; ; first = false {
+		before := t.used.stream
 		header, err := archive.Next()
 		switch {
+		case err == io.EOF && t.layer == 0 && !first && t.used.stream-before < tarBlock:
+			// No end marker. A layer may lack one, since its digest shows that it is whole.
+			return errCutShort
 		case err == io.EOF:
 			_, err = io.Copy(io.Discard, r)
 			return err
 		case first && (errors.Is(err, tar.ErrHeader) || errors.Is(err, io.ErrUnexpectedEOF)):
 			return errors.New("not a tar archive, plain or compressed with gzip, zstd, xz, bzip2 or lz4")
+		case errors.Is(err, io.ErrUnexpectedEOF):
+			return errCutShort
 		case err != nil:
 			return fmt.Errorf("read the archive: %w", err)
 		}
-		if err := t.add(header, archive); err != nil {
+		if err := t.add(header, archive); errors.Is(err, io.ErrUnexpectedEOF) {
+			return errCutShort
+		} else if err != nil {
 			return fmt.Errorf("entry %s: %w", printable(header.Name), err)
 		}
 	}

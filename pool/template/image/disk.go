@@ -66,7 +66,10 @@ func (t *tree) writeDisk(file string, progress func(n int) error) (err error) {
 	err = tar2ext4.ConvertTarToExt4(watch(r, progress), disk, tar2ext4.MaximumDiskSize(maxDisk))
 	r.CloseWithError(io.ErrClosedPipe)
 	<-sent
-	return err
+	if err != nil {
+		return err
+	}
+	return sortXattrBlocks(disk)
 }
 
 // serializer writes a tree as the tar that tar2ext4 converts faithfully: each name once, after its

@@ -77,7 +77,14 @@ func resolve(ctx context.Context, ref string, opts Options) (*Image, error) {
 	case strings.HasPrefix(ref, "builtin:"):
 		return nil, errors.New("the only built-in image is " + Busybox)
 	}
-	return c.local(ctx, ref, "")
+	path, pick, err := localSource(ref)
+	if err != nil {
+		return nil, err
+	}
+	if path != "" {
+		return c.local(ctx, path, pick)
+	}
+	return c.pull(ctx, ref)
 }
 
 // FromTar stores root, a tar of a whole root with the cell's own IDs, as an image with base's Ref
@@ -92,6 +99,9 @@ func FromTar(ctx context.Context, base *Image, key string, root io.Reader, opts 
 		t := b.newTree()
 		if err := t.addArchive(ctx, root); err != nil {
 			return nil, err
+		}
+		if len(t.root.children) == 0 {
+			return nil, errEmpty
 		}
 		return b.finish(ctx, t, Image{Env: base.Env, User: base.User, WorkDir: base.WorkDir})
 	})

@@ -13,6 +13,7 @@ const (
 	maxEntries  = 2_000_000 // of files, folders, links and whiteouts
 	maxMetadata = 256 << 20 // of names, link targets and extended attributes
 	maxPath     = 4095      // PATH_MAX, less its terminator
+	maxDepth    = 256       // of folders in a path
 	maxName     = 255
 	maxSymlinks = 40 // followed in one path, as in Linux
 	maxLayers   = 256

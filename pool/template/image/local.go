@@ -32,10 +32,8 @@ func (c *cache) local(ctx context.Context, source, pick string) (*Image, error) 
 		if err := b.read(ctx, t, source); err != nil {
 			return nil, err
 		}
-		if len(t.root.children) == 0 {
-			return nil, errors.New("it is empty")
-		}
-		return b.finish(ctx, t, Image{})
+		t.unwrap()
+		return b.fromFiles(ctx, t, pick)
 	})
 }
 

@@ -33,6 +33,7 @@ type node struct {
 type folder struct {
 	parent   *node
 	pathLen  int
+	depth    int
 	children map[string]entry
 	prunedIn int // the last layer that hid what lower ones had put here
 }
@@ -128,7 +129,10 @@ func (t *tree) attach(dir *node, name string, n *node) error {
 		return overLimit(maxPath, "bytes in a path")
 	}
 	if n.folder != nil {
-		n.parent, n.pathLen = dir, pathLen
+		if dir.depth == maxDepth {
+			return overLimit(maxDepth, "nested folders")
+		}
+		n.parent, n.pathLen, n.depth = dir, pathLen, dir.depth+1
 	}
 	dir.children[strings.Clone(name)] = entry{n, t.layer} // the clone frees the rest of the path
 	return nil
@@ -201,14 +205,22 @@ func (t *tree) has(name string) bool {
 	return err == nil
 }
 
-// open reads the regular file at name.
-func (t *tree) open(name string) (io.ReadCloser, error) {
+// file returns the regular file at name.
+func (t *tree) file(name string) (*node, error) {
 	n, err := t.walk(name, false)
 	if err == nil && n.kind != tar.TypeReg {
 		err = errors.New("not a regular file")
 	}
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", printable(name), err)
+	}
+	return n, nil
+}
+
+func (t *tree) open(name string) (io.ReadCloser, error) {
+	n, err := t.file(name)
+	if err != nil {
+		return nil, err
 	}
 	return t.contents(n)
 }

@@ -2,10 +2,18 @@ package image
 
 import (
 	"archive/tar"
+	"bufio"
+	"bytes"
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"io"
+	"os"
+	"slices"
 	"strings"
+
+	"github.com/Microsoft/hcsshim/ext4/tar2ext4"
 
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
@@ -78,4 +86,55 @@ func diskACL(acl []byte) (string, error) {
 		}
 	}
 	return string(out), nil
+}
+
+// sortXattrBlocks puts each block of extended attributes on a disk in the order that the kernel's
+// search relies on. tar2ext4 misorders them, which hides some attributes from getxattr.
+func sortXattrBlocks(disk *os.File) error {
+	const (
+		blockSize, inodeSize = 4096, 256
+		inodeTableAt         = blockSize + 8 // in the first group's descriptor; tar2ext4 writes one table
+		xattrBlockAt         = 0x68          // in an inode
+		entriesAt            = 32            // in a block
+	)
+	le := binary.LittleEndian
+	super, err := tar2ext4.ReadExt4SuperBlock(disk.Name())
+	if err != nil {
+		return err
+	}
+	block, inode := make([]byte, blockSize), make([]byte, inodeSize)
+	if _, err := disk.ReadAt(inode[:4], inodeTableAt); err != nil {
+		return err
+	}
+	table := bufio.NewReader(io.NewSectionReader(disk, int64(le.Uint32(inode))*blockSize, int64(super.InodesCount)*inodeSize))
+	for range super.InodesCount {
+		if _, err := io.ReadFull(table, inode); err != nil {
+			return err
+		}
+		at := int64(le.Uint32(inode[xattrBlockAt:])) * blockSize
+		if at == 0 {
+			continue
+		}
+		if _, err := disk.ReadAt(block, at); err != nil {
+			return err
+		}
+		if _, err := disk.WriteAt(sortXattrEntries(block[entriesAt:]), at+entriesAt); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// sortXattrEntries orders entries by prefix, then by length of name, then by name. An entry opens
+// with that length and that prefix, a byte each, and ends with the name.
+func sortXattrEntries(list []byte) []byte {
+	var entries [][]byte
+	for binary.LittleEndian.Uint32(list) != 0 {
+		size := xattrOverhead + (int(list[0])+3)&^3
+		entries, list = append(entries, list[:size]), list[size:]
+	}
+	slices.SortFunc(entries, func(a, b []byte) int {
+		return cmp.Or(cmp.Compare(a[1], b[1]), cmp.Compare(a[0], b[0]), bytes.Compare(a[xattrOverhead:], b[xattrOverhead:]))
+	})
+	return slices.Concat(entries...)
 }
