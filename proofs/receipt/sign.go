@@ -99,7 +99,8 @@ func sectionsOf(r Receipt) (map[string]string, error) {
 			return nil, err
 		}
 		if text := string(body); text != "{}" && text != "[]" {
-			sum := sha256.Sum256(body)
+			// JSON escapes the character that replaces a byte which is no UTF-8, but not once it has been read back.
+			sum := sha256.Sum256([]byte(strings.ReplaceAll(text, `\ufffd`, "\ufffd")))
 			sections[name] = base64.RawStdEncoding.EncodeToString(sum[:12])
 		}
 	}
