@@ -28,13 +28,17 @@ type Dossier struct {
 	disk disk
 	// ownDirt is how much RAM was dirty before any lease, in bytes.
 	ownDirt int64
-	// planted is a canary that the scan found before the rungs.
-	planted []byte
+	planted canaries
 }
+
+// canaries were planted, and found, before the rungs.
+type canaries struct{ onDisk, inMemory []byte }
 
 type disk struct {
 	path string
 	id   template.FileID
+	// blocks is set for a file, as a folder has none that a guest could read.
+	blocks bool
 }
 
 // Open starts the dossier of a new incarnation.
@@ -81,13 +85,32 @@ func (d *Dossier) newRound(ctx context.Context, reset Reset) (context.Context, *
 			return disk{}, err
 		}
 		id, err := template.Identify(facts.Scratch)
-		return disk{facts.Scratch, id}, err
+		if err != nil {
+			return disk{}, err
+		}
+		info, err := os.Stat(facts.Scratch)
+		return disk{facts.Scratch, id, err == nil && info.Mode().IsRegular()}, err
 	})
 	r.mappings = sync.OnceValues(d.process.mappings)
 	r.status = sync.OnceValues(func() (status, error) { return d.process.status("status") })
 	r.holdings = sync.OnceValues(r.claimHoldings)
 	r.survey = sync.OnceValues(func() (survey, error) { return takeSurvey(ctx, d.Instance.Guest) })
 	return ctx, r, cancel
+}
+
+// Plant leaves the canaries that the next Prove searches for, and sees each
+// found. Call it before an in-place reset, after the cell's processes were
+// stopped and before any rung. After an error the proofs cannot pass, so climb
+// to the snapshot rung.
+func (d *Dossier) Plant(ctx context.Context, level driver.Level) error {
+	ctx, r, cancel := d.newRound(ctx, Reset{Level: level})
+	defer cancel()
+	if level.Covers(driver.LevelPageCache) {
+		if err := r.plantInMemory(ctx); err != nil {
+			return err
+		}
+	}
+	return d.plantOnDisk()
 }
 
 // Prove runs the seven proofs on an instance that is awake, and whose cell is
@@ -104,7 +127,7 @@ func (d *Dossier) Prove(ctx context.Context, reset Reset) receipt.Proofs {
 	if scratch, err := r.scratch(); err == nil {
 		d.disk = scratch
 	}
-	d.planted = nil
+	d.planted = canaries{}
 	return proofs
 }
 

@@ -16,21 +16,13 @@ import (
 
 const scanned = "every page that the machine has dirtied, swapped ones too, for the last lease's canary"
 
-// Plant leaves the canary that the next Prove searches for, and sees the scan
-// find it. Call it before an in-place reset, after the cell's processes were
-// stopped and before any rung. It does nothing at a level that keeps memory.
-// After an error the memory proof cannot pass, so climb to the snapshot rung.
-func (d *Dossier) Plant(ctx context.Context, level driver.Level) error {
-	if level != driver.LevelPageCache {
-		return nil
-	}
-	ctx, r, cancel := d.newRound(ctx, Reset{Level: level})
-	defer cancel()
+// plantInMemory leaves a canary in memory, and sees the scan find it.
+func (r *round) plantInMemory(ctx context.Context) error {
 	// Without guest RAM, the only memory that outlasts a lease's processes is the agent's.
-	canary := d.Instance.Marker()
-	if d.Instance.Template.Driver.Virtual() {
+	canary := r.Instance.Marker()
+	if r.Instance.Template.Driver.Virtual() {
 		var err error
-		if canary, err = d.Instance.Guest.Plant(ctx); err != nil {
+		if canary, err = r.Instance.Guest.Plant(ctx); err != nil {
 			return fmt.Errorf("plant the canary: %w", err)
 		}
 	}
@@ -41,7 +33,7 @@ func (d *Dossier) Plant(ctx context.Context, level driver.Level) error {
 	if !found[0] {
 		return errors.New("the scan did not find the canary before the rungs")
 	}
-	d.planted = canary
+	r.planted.inMemory = canary
 	return nil
 }
 
@@ -86,11 +78,11 @@ func (r *round) noteScan(ctx context.Context, n *notes) {
 	var canaries [][]byte
 	claim := "no lease came before; the live control is"
 	if r.Level.InPlace() {
-		if r.planted == nil {
+		if r.planted.inMemory == nil {
 			o.fail("no canary was planted and found before the rungs")
 			return
 		}
-		canaries, claim = append(canaries, r.planted), "the canary that was found before the rungs is gone; the live control is"
+		canaries, claim = append(canaries, r.planted.inMemory), "the canary that was found before the rungs is gone; the live control is"
 	} else if r.replaced != nil && r.replaced.Instance.Marker() != nil {
 		canaries, claim = append(canaries, r.replaced.Instance.Marker()), "no canary, and the live control,"
 	}

@@ -23,30 +23,6 @@ func takeSurvey(ctx context.Context, conn *guest.Conn) (survey, error) {
 	return survey{report, asked, time.Now()}, err
 }
 
-func (r *round) filesystem(_ context.Context, n *notes) {
-	if r.replaced != nil {
-		r.noteNewDisk(n)
-		r.replaced.noteRemoved(n)
-	}
-	if s, ok := r.surveyed(n); ok {
-		r.noteFinding(n, "files", s.Files, driver.LevelFilesystem)
-		r.noteFinding(n, "mounts", s.Mounts, driver.LevelFilesystem)
-		r.noteFinding(n, "escapes", s.Escapes, "")
-	}
-}
-
-func (r *round) noteNewDisk(n *notes) {
-	o := n.host("new_disk", "the scratch disk's identity, beside the last lease's")
-	switch scratch, err := r.scratch(); {
-	case err != nil:
-		o.erred(err)
-	case r.replaced.disk.path != "" && scratch.id.SameFile(r.replaced.disk.id):
-		o.fail("%s is the disk that the last lease wrote to", scratch.id)
-	default:
-		o.pass("%s is a new file", scratch.id)
-	}
-}
-
 func (r *round) sockets(_ context.Context, n *notes) {
 	if r.replaced != nil {
 		r.replaced.noteReaped(n)
