@@ -27,12 +27,12 @@ func (r *round) isolation(_ context.Context, n *notes) {
 	t := r.Instance.Template
 	root := n.host("image", "the file that the root disk is opened from")
 	if facts.RootReadOnly {
-		noteIdentity(root, facts.Root, t.Root, t.ImageDigest)
+		noteIdentity(root, facts.Root, t.Root)
 	} else {
 		root.fail("the root disk is writable")
 	}
 	if t.Driver.Virtual() {
-		noteIdentity(n.host("snapshot", "the file that guest RAM is mapped from"), facts.RAM, t.RAM, t.SnapshotDigest)
+		r.noteMapping(n)
 	}
 	noteCaps(n.host("caps", facts.CapsSource), facts.Caps, t.Config.Caps)
 	held, err := r.holdings()
@@ -44,7 +44,7 @@ func (r *round) isolation(_ context.Context, n *notes) {
 	r.noteSharing(n, held)
 }
 
-func noteIdentity(o observer, path string, sealed template.Sealed, digest string) {
+func noteIdentity(o observer, path string, sealed template.Sealed) {
 	switch id, err := template.Identify(path); {
 	case err != nil:
 		o.erred(err)
@@ -53,7 +53,7 @@ func noteIdentity(o observer, path string, sealed template.Sealed, digest string
 	case id != sealed.ID:
 		o.fail("%s was written to after it was checked", id)
 	default:
-		o.pass("%s, unchanged since it was checked as %s", id, digest)
+		o.pass("%s, unchanged since it was checked as %.19s", id, sealed.Digest)
 	}
 }
 

@@ -150,7 +150,7 @@ func (r *round) ram() ([]*procfs.ProcMap, error) {
 }
 
 func (r *round) noteMapping(n *notes) {
-	o := n.host("mapping", "the process's mappings of the snapshot")
+	o := n.host("mapping", "the process's mappings of the template's snapshot")
 	mappings, err := r.ram()
 	if err != nil {
 		o.erred(err)
@@ -173,14 +173,9 @@ func (r *round) noteMapping(n *notes) {
 
 func (r *round) noteSeal(n *notes) {
 	t := r.Instance.Template
-	facts, err := r.facts()
-	o := n.host("seal", "what keeps the snapshot under the clean pages from being written")
-	if err != nil {
-		o.erred(err)
-		return
-	}
-	noteIdentity(n.host("snapshot", "the identity of that snapshot"), facts.RAM, t.RAM, t.RAM.Digest)
-	file, err := os.Open(facts.RAM)
+	noteIdentity(n.host("snapshot", "the identity of the snapshot under the clean pages"), t.RAM.Path, t.RAM)
+	o := n.host("seal", "what keeps that snapshot from being written")
+	file, err := os.Open(t.RAM.Path)
 	if err != nil {
 		o.erred(err)
 		return

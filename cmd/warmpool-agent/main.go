@@ -9,12 +9,16 @@ import (
 	"runtime"
 
 	"github.com/warmpool/warmpool/pool/guest/agent"
+	"github.com/warmpool/warmpool/pool/guest/drill"
 )
 
 // The agent changes threads for good and lets them die, which the first one cannot.
 func init() { runtime.LockOSThread() }
 
 func main() {
+	if len(os.Args) > 1 && os.Args[1] == drill.Command {
+		os.Exit(drill.Main(os.Args[2:]))
+	}
 	failed := make(chan error)
 	go func() { failed <- agent.Run(os.Args[1:]) }()
 	_, _ = os.Stderr.WriteString("warmpool-agent: " + (<-failed).Error() + "\n")
