@@ -17,6 +17,7 @@ import (
 const (
 	jobPath   = "/job.json"
 	appletDir = "/busybox"
+	busybox   = "/bin/busybox"
 )
 
 // job is what init runs.
@@ -34,7 +35,7 @@ type tree string
 // writeDisk makes the emulated host's root disk in dir.
 func writeDisk(ctx context.Context, dir string, j job, paths []string) (string, error) {
 	root, disk := tree(filepath.Join(dir, "root")), filepath.Join(dir, "root.ext4")
-	for _, path := range append(paths, "busybox", "/etc/ld.so.cache") {
+	for _, path := range append(paths, busybox, "/etc/ld.so.cache") {
 		if err := root.add(ctx, path); err != nil {
 			return "", fmt.Errorf("copy %s to the emulated host: %w", path, err)
 		}

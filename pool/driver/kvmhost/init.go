@@ -56,7 +56,7 @@ func runJob() error {
 	if err := os.Chdir(j.Dir); err != nil {
 		return err
 	}
-	for _, argv := range [][]string{{"busybox", "--install", "-s", appletDir}, {"ip", "link", "set", "lo", "up"}, j.Argv} {
+	for _, argv := range [][]string{{busybox, "--install", "-s", appletDir}, {"ip", "link", "set", "lo", "up"}, j.Argv} {
 		if err := runReaping(argv); err != nil {
 			return fmt.Errorf("%s: %w", argv[0], err)
 		}
