@@ -30,12 +30,14 @@ import (
 const (
 	// Name is the value of `driver:` that selects this driver.
 	Name = "firecracker"
-	// The variables that name the two programs, where they are not on PATH.
-	firecrackerVariable = "WARMPOOL_FIRECRACKER"
-	jailerVariable      = "WARMPOOL_JAILER"
 	// minVersion is the first whose vsock device does not hang after a restore.
 	minVersion = "v1.16.1"
 )
+
+// Config names the two programs of a Firecracker release. One left empty is looked for on PATH.
+type Config struct {
+	Firecracker, Jailer string
+}
 
 // Driver makes Firecracker machines.
 type Driver struct {
@@ -45,12 +47,12 @@ type Driver struct {
 
 // New finds Firecracker and its jailer and checks their versions.
 // Whether KVM works shows only when a machine boots.
-func New(ctx context.Context) (*Driver, error) {
-	firecracker, version, err := findProgram(ctx, "firecracker", firecrackerVariable)
+func New(ctx context.Context, config Config) (*Driver, error) {
+	firecracker, version, err := findProgram(ctx, "firecracker", config.Firecracker)
 	if err != nil {
 		return nil, err
 	}
-	jailer, jailerVersion, err := findProgram(ctx, "jailer", jailerVariable)
+	jailer, jailerVersion, err := findProgram(ctx, "jailer", config.Jailer)
 	switch {
 	case err != nil:
 		return nil, err
@@ -82,9 +84,9 @@ func (d *Driver) Info() driver.Info { return d.info }
 var versionLine = regexp.MustCompile(`^(?:Firecracker|Jailer) (v\S+)`)
 
 // findProgram resolves links, since the jailer names the jail after the file itself.
-func findProgram(ctx context.Context, name, variable string) (path, version string, err error) {
-	if path, err = exec.LookPath(cmp.Or(os.Getenv(variable), name)); err != nil {
-		return "", "", fmt.Errorf("%w: put %s from Firecracker's release on PATH, or name it in %s", err, name, variable)
+func findProgram(ctx context.Context, name, given string) (path, version string, err error) {
+	if path, err = exec.LookPath(cmp.Or(given, name)); err != nil {
+		return "", "", fmt.Errorf("%w: put %s from Firecracker's release on PATH, or give its path in the configuration", err, name)
 	}
 	if path, err = filepath.EvalSymlinks(path); err != nil {
 		return "", "", err
