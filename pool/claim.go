@@ -183,10 +183,12 @@ func (g *group[I]) tooOld(s *slot[I]) bool { return g.pool.clock.Since(s.firstLe
 // Release runs clean, to its end whatever becomes of ctx, and takes the
 // instance back. It returns clean's error once the instance is ready again or
 // on its way to destruction. Even an instance that the pool no longer wants is
-// cleaned and proved first, unless the pool has stopped.
+// cleaned and proved first. Only Close cuts clean short.
 func (c *Claim[I]) Release(ctx context.Context, clean Clean) error {
-	ctx = context.WithoutCancel(ctx)
 	p, s := c.pool, c.slot
+	ctx, cancel := context.WithCancelCause(context.WithoutCancel(ctx))
+	defer cancel(nil)
+	defer context.AfterFunc(p.life, func() { cancel(ErrClosed) })()
 	p.mu.Lock()
 	if c.released {
 		p.mu.Unlock()

@@ -88,7 +88,7 @@ func (j *job[I]) Admit() error {
 	p, g := j.pool, j.version.group
 	p.mu.Lock()
 	switch {
-	case p.stopped:
+	case p.life.Err() != nil:
 		p.mu.Unlock()
 		return ErrClosed
 	case j.admitted.IsZero():

@@ -48,7 +48,7 @@ type Job interface {
 	// Climb says why a reset may not be done in place. It is empty when it may.
 	Climb() Reason
 	// Admit waits for a turn to restore a snapshot, which lasts until the job
-	// ends. It returns ErrClosed when the pool stops first.
+	// ends. It returns ErrClosed when the pool is closed first.
 	Admit() error
 	// CallerWaiting reports whether someone waits for this instance, so that
 	// what only makes it faster is better left out. Ask at the last moment.
@@ -64,7 +64,7 @@ type Clean func(ctx context.Context, job Job) (inPlace bool, err error)
 // Reason is why a reset goes to the snapshot rung. It is fit for a metric's label.
 type Reason string
 
-// The pool's reasons. With ReasonShutdown nothing is restored: the instance is only destroyed.
+// The pool's reasons. With ReasonShutdown the instance is to be destroyed once it is proved.
 const (
 	ReasonLevel     Reason = "level"
 	ReasonNoSubject Reason = "no-subject"

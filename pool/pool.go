@@ -8,6 +8,7 @@ package pool
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -61,9 +62,11 @@ type Pool[I Instance] struct {
 	metrics *metrics
 	// work counts jobs, watchers and destructions. It grows only under mu, and not from zero after Close.
 	work sync.WaitGroup
-	// quit ends the loop, which then closes done.
-	quit, done chan struct{}
-	close      func() error
+	// life ends, under mu, at Close. The loop then closes done.
+	life  context.Context
+	end   context.CancelCauseFunc
+	done  chan struct{}
+	close func() error
 
 	// mu guards all below, and every group, version, slot, job and waiter.
 	// Whoever changes something calls settle before unlocking.
@@ -94,7 +97,7 @@ func New[I Instance](config Config) (*Pool[I], error) {
 	}
 	p := &Pool[I]{
 		host: host, clock: config.Clock, log: cmp.Or(config.Logger, slog.New(slog.DiscardHandler)),
-		quit: make(chan struct{}), done: make(chan struct{}), ready: make(chan struct{}),
+		done: make(chan struct{}), ready: make(chan struct{}),
 		table: newTable[I](), byName: map[string]*group[I]{},
 	}
 	if p.clock == nil {
@@ -106,6 +109,7 @@ func New[I Instance](config Config) (*Pool[I], error) {
 			return nil, err
 		}
 	}
+	p.life, p.end = context.WithCancelCause(context.Background())
 	p.close = sync.OnceValue(p.shutDown)
 	p.alarm, p.alarmAt = p.clock.NewTimer(tick), p.clock.Now().Add(tick)
 	go p.loop()
@@ -199,34 +203,37 @@ func (p *Pool[I]) updateReady() {
 }
 
 // Stop refuses acquires, also those that wait, and destroys idle instances.
-// Leases run on; releasing one now destroys its instance and restores none.
+// Leases run on; the instance of one that ends now is reset, proved and destroyed.
 func (p *Pool[I]) Stop() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.stopped = true
 	for _, g := range p.groups {
 		g.withdraw(ErrClosed)
-		for _, j := range g.tickets {
-			j.turn <- ErrClosed
-		}
-		g.tickets = nil
 	}
 	p.settle(slices.Clone(p.groups)...)
 }
 
-// Close stops the pool, destroys every instance, leased or not, and waits for all its goroutines.
+// Close stops the pool, cuts resets short, destroys every instance, leased or
+// not, and waits for all its goroutines.
 func (p *Pool[I]) Close() error { return p.close() }
 
 func (p *Pool[I]) shutDown() error {
 	p.Stop()
 	p.mu.Lock()
+	p.end(ErrClosed)
+	for _, g := range p.groups {
+		for _, j := range g.tickets {
+			j.turn <- ErrClosed
+		}
+		g.tickets = nil
+	}
 	for r := range p.table.all() {
 		if r.state == Leased {
 			p.destroy(r.slot)
 		}
 	}
 	p.mu.Unlock()
-	close(p.quit)
 	<-p.done
 	p.work.Wait()
 	return errors.Join(p.leftovers...)
@@ -238,7 +245,7 @@ func (p *Pool[I]) loop() {
 	defer p.alarm.Stop()
 	for {
 		select {
-		case <-p.quit:
+		case <-p.life.Done():
 			return
 		case <-p.alarm.Chan():
 		}
