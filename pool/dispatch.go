@@ -13,11 +13,22 @@ const (
 	slowFactor = 4
 )
 
+// headroom is how many turns it takes to keep up with restores that would fill one on average.
+const headroom = 2
+
 // dispatch gives out turns to restore. Work that someone waits for may use
-// every CPU. The rest leaves to leases the CPUs that they have, up to half.
+// every CPU. The rest leaves to leases the CPUs that they have, up to half,
+// unless it would then fall behind the acquires, and callers would soon wait.
 func (p *Pool[I]) dispatch() {
 	p.lapse()
-	background := max(p.host.CPUs-p.busyCPUs, p.host.CPUs/2, 1)
+	now, offered := p.clock.Now(), 0.0
+	for _, g := range p.groups {
+		if g.serving != nil && g.serving.free < g.target.Spare {
+			measured := g.sizer.Measured(now)
+			offered += measured.Rate * measured.Restore.Seconds()
+		}
+	}
+	background := max(p.host.CPUs-p.busyCPUs, p.host.CPUs/2, 1+int(offered*headroom))
 	for len(p.restoring) < p.host.CPUs {
 		if !p.giveTurn((*group[I]).doUrgent) && (len(p.restoring) >= background || !p.giveTurn((*group[I]).doBackground)) {
 			return

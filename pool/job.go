@@ -139,10 +139,13 @@ func (j *job[I]) finish(ctx context.Context, inPlace bool, err error) {
 	p, s, v, g := j.pool, j.slot, j.version, j.version.group
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	// The ladder's word is checked against what the pool saw it do.
 	switch {
 	case err != nil:
 	case s.state != Proving:
 		err = errors.New("the ladder returned an instance that it had not proved")
+	case !inPlace && j.admitted.IsZero():
+		err = errors.New("the ladder returned an instance as new that it had not restored")
 	case inPlace && s.holder == binding{}:
 		err = fmt.Errorf("the ladder kept a machine that had to be replaced (%s)", j.climb)
 	case !v.retired() && !g.awaited(s):

@@ -18,10 +18,10 @@ import (
 
 const (
 	// Linger is the least time for which an instance that was needed is kept.
-	Linger = 3 * time.Second
+	Linger = 5 * time.Second
 	// A peak is kept for as long as the last peakArrivals acquires took to
 	// come, up to longestPeak. That bounds the share of restores that only undo a shrink.
-	peakArrivals = 12
+	peakArrivals = 30
 	longestPeak  = time.Minute
 
 	// The spares are enough for this share of recent acquires. It is above 95% because the next ones will differ.
@@ -198,7 +198,7 @@ func (s *Sizer) Target(now time.Time, limits Limits, leased int) Target {
 	m := s.Measured(now)
 	// By Little's law. It leads the peak while load rises.
 	expected := int(m.Rate * m.Hold.Seconds())
-	t := Target{inUse: max(s.peak(now, leased), expected), burst: s.burst(now), limits: limits}
+	t := Target{inUse: s.peak(now, max(leased, expected)), burst: s.burst(now), limits: limits}
 	t.Spare = min(max(t.burst, limits.Min), limits.Max)
 	t.Total = min(t.inUse+t.Spare, limits.Max)
 	return t
