@@ -1,0 +1,269 @@
+package broker
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"io"
+	"log/slog"
+	"net"
+	"net/http"
+	"net/http/httputil"
+	"net/url"
+	"strings"
+	"sync/atomic"
+
+	"github.com/warmpool/warmpool/lease/broker/policy"
+	"github.com/warmpool/warmpool/pool/guest/wire"
+	"github.com/warmpool/warmpool/proofs"
+)
+
+// idleUpstreams bounds what one connection to the gateway keeps open for the hosts that it has named.
+const idleUpstreams = 2
+
+// proxy checks and forwards the requests of one connection.
+type proxy struct {
+	*flow
+	bound     *route
+	scheme    string
+	transport *http.Transport
+	// served is set by the first request, and broken by a response that was cut short.
+	served, broken atomic.Bool
+}
+
+type routeKey struct{}
+
+func routeOf(ctx context.Context) route {
+	r, _ := ctx.Value(routeKey{}).(route)
+	return r
+}
+
+func (p *proxy) newTransport(flowCtx context.Context) *http.Transport {
+	b := p.grant.broker
+	transport := &http.Transport{
+		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+			conn, err := p.dial(flowCtx, p.scheme, routeOf(ctx)) //nolint:contextcheck // A dial outlives its request, but not its flow.
+			if err != nil {
+				return nil, err
+			}
+			return conn, nil
+		},
+		TLSClientConfig:     &tls.Config{RootCAs: b.roots, MinVersion: tls.VersionTLS12},
+		TLSHandshakeTimeout: dialTimeout, MaxIdleConns: idleUpstreams, MaxResponseHeaderBytes: 4 * maxHeader, DisableCompression: true,
+	}
+	if p.scheme == "http" {
+		transport.Proxy = func(r *http.Request) (*url.URL, error) { return b.proxy("http", routeOf(r.Context())), nil }
+		// One connection to the corporate proxy serves every host, so a check at the dial would cover only the first.
+		transport.DisableKeepAlives = p.bound == nil
+	}
+	return transport
+}
+
+func (p *proxy) serve(ctx context.Context, w http.ResponseWriter, r *http.Request) {
+	p.served.Store(true)
+	// ReverseProxy panics when it cannot finish a response, which must not then look whole.
+	p.broken.Store(true)
+	var err error
+	if p.bound == nil && r.Host == wire.GatewayAddr {
+		err = p.grant.serveIdentity(w, r)
+	} else {
+		err = p.forward(ctx, w, r)
+	}
+	p.broken.Store(false)
+	if err == nil || ctx.Err() != nil {
+		return
+	}
+	denial := p.grant.deny(p.describe(r), err)
+	p.grant.broker.notice(p.grant.conn, r.Header.Get(proofs.ProbeHeader), denial)
+	status := http.StatusForbidden
+	if denial.Reason == ReasonUnreachable {
+		status = http.StatusBadGateway
+	}
+	w.Header().Set("Warmpool-Denied", string(denial.Reason))
+	w.Header().Set("Connection", "close")
+	http.Error(w, strings.TrimSpace(denial.message()), status)
+}
+
+// describe leaves out the query, where credentials often stand.
+func (p *proxy) describe(r *http.Request) string {
+	return r.Method + " " + p.scheme + "://" + r.Host + r.URL.EscapedPath()
+}
+
+// route decides which host a request is for, and whether the lease may still reach it.
+func (p *proxy) route(r *http.Request) (route, error) {
+	if r.Method == http.MethodConnect || r.URL.Opaque != "" || r.URL.Scheme != "" && r.URL.Scheme != p.scheme {
+		return route{}, refuse(ReasonProtocol, "for TLS, start a new connection to the gateway with CONNECT")
+	}
+	host, port := parseTarget(r.Host, 80)
+	if p.bound != nil {
+		// HTTP/1.0 may leave the host out.
+		if _, port = parseTarget(r.Host, p.bound.port); r.Host != "" && (host != p.bound.host || port != p.bound.port) {
+			return route{}, refuse(ReasonMismatch, "the connection was made to %s", p.bound)
+		}
+		host, port = p.bound.host, p.bound.port
+	}
+	p.grant.mu.Lock()
+	defer p.grant.mu.Unlock()
+	return p.grant.routeLocked(host, port)
+}
+
+func (p *proxy) forward(ctx context.Context, w http.ResponseWriter, r *http.Request) error {
+	to, err := p.route(r)
+	if err != nil {
+		return err
+	}
+	rule, path, err := p.check(to, r)
+	if err != nil {
+		return err
+	}
+	body, err := p.grant.meter(rule, r)
+	if err != nil {
+		return err
+	}
+	secrets, err := p.grant.present(ctx, to.secrets)
+	if err != nil {
+		return err
+	}
+	if len(to.secrets) > 0 {
+		masked := &maskingWriter{ResponseWriter: w, masker: masker{needles: secrets.needles}}
+		w = masked
+		defer func() {
+			if masked.finish() {
+				p.grant.deny(p.describe(r), refuse(ReasonSecret, "the response repeated a secret, which was masked"))
+			}
+		}()
+	}
+	target := &url.URL{Scheme: p.scheme, Host: to.String(), RawPath: path, RawQuery: r.URL.RawQuery, ForceQuery: r.URL.ForceQuery}
+	target.Path, _ = url.PathUnescape(path) // It came from a URL that was parsed.
+	forwarder := httputil.ReverseProxy{
+		Transport: p.transport, BufferPool: chunkPool{}, ErrorLog: slog.NewLogLogger(slog.DiscardHandler, slog.LevelError),
+		Rewrite: func(request *httputil.ProxyRequest) {
+			out := request.Out
+			out.URL, out.Host, out.Trailer = target, cmp.Or(r.Host, to.host), nil
+			if out.Body != nil {
+				out.Body = body
+			}
+			// Any other protocol would carry requests past the broker unread.
+			if !strings.EqualFold(out.Header.Get("Upgrade"), "websocket") {
+				out.Header.Del("Upgrade")
+				out.Header.Del("Connection")
+			}
+			secrets.addTo(out.Header)
+		},
+		ModifyResponse: func(response *http.Response) error { return checkResponse(to, response) },
+		ErrorHandler:   func(_ http.ResponseWriter, _ *http.Request, failure error) { err = secrets.mask(failure) },
+	}
+	// The server's own context holds the mark by which ReverseProxy knows that it may abort.
+	ctx = context.WithValue(context.WithValue(ctx, routeKey{}, to), http.ServerContextKey, r.Context().Value(http.ServerContextKey))
+	forwarder.ServeHTTP(w, r.WithContext(ctx))
+	if body.spent.Load() && err != nil {
+		return errUpload(rule)
+	}
+	return err
+}
+
+// overrides are the headers by which frameworks let a request claim another method or path.
+var overrides = []string{"X-Http-Method-Override", "X-Http-Method", "X-Method-Override", "X-Original-Url", "X-Rewrite-Url"}
+
+// check returns the rule that allows a request, and the path to send.
+func (p *proxy) check(to route, r *http.Request) (rule policy.Rule, path string, err error) {
+	rules := to.rules.WithMethod(r.Method)
+	if len(rules) == 0 {
+		return rule, "", refuse(ReasonMethod, "the lease's egress policy does not allow this method here")
+	}
+	rule, path, ok := rules.ForPath(cmp.Or(r.URL.EscapedPath(), "/"))
+	if !ok {
+		return rule, "", refuse(ReasonPath, "the lease's egress policy does not allow this path")
+	}
+	if !to.opened() {
+		return rule, path, nil
+	}
+	for _, header := range overrides {
+		if r.Header[header] != nil {
+			return rule, "", refuse(ReasonMethod, "%s would have the server read another request than was checked", header)
+		}
+	}
+	hasSecrets := len(to.secrets) > 0
+	switch method := strings.ToUpper(r.Method); {
+	case strings.EqualFold(r.Header.Get("Upgrade"), "websocket"):
+		err = refuse(ReasonProtocol, "a WebSocket would escape this host's rules and secrets")
+	case rule.Methods != nil && r.ContentLength != 0 && (method == http.MethodGet || method == http.MethodHead):
+		err = refuse(ReasonMethod, "a %s request may not have a body here", method)
+	case hasSecrets && (method == http.MethodTrace || method == "TRACK"):
+		err = refuse(ReasonSecret, "%s would echo a secret", method)
+	case hasSecrets && p.scheme == "http" && !rule.Cleartext:
+		err = refuse(ReasonSecret, "requests to this host get a secret, so they must use https")
+	}
+	return rule, path, err
+}
+
+func checkResponse(to route, response *http.Response) error {
+	if response.StatusCode == http.StatusSwitchingProtocols && response.Request.Header.Get("Upgrade") == "" {
+		return refuse(ReasonProtocol, "the server switched protocols unasked")
+	}
+	if len(to.secrets) > 0 {
+		return decode(response)
+	}
+	return nil
+}
+
+func errUpload(rule policy.Rule) error {
+	return refuse(ReasonUpload, "the lease may send at most %d bytes to %s", rule.MaxUpload, rule.Meter)
+}
+
+// meter charges a request to its rule's allowance: at once for all whose size
+// is known, so that nothing of a request too large is sent, and the rest as it is read.
+func (g *Grant) meter(rule policy.Rule, r *http.Request) (*meteredBody, error) {
+	body := &meteredBody{ReadCloser: r.Body}
+	if rule.MaxUpload == 0 {
+		return body, nil
+	}
+	size := int64(len(r.Method) + len(r.RequestURI) + len(r.Host))
+	for name, values := range r.Header {
+		for _, value := range values {
+			size += int64(len(name) + len(value))
+		}
+	}
+	charge := func(bytes int64) bool {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		fits := bytes <= rule.MaxUpload-g.uploaded[rule.Meter]
+		if fits {
+			g.uploaded[rule.Meter] += bytes
+		}
+		return fits
+	}
+	if r.ContentLength < 0 {
+		body.charge = charge
+	}
+	if r.ContentLength > rule.MaxUpload-size || !charge(size+max(0, r.ContentLength)) {
+		return nil, errUpload(rule)
+	}
+	return body, nil
+}
+
+type meteredBody struct {
+	io.ReadCloser
+	charge func(bytes int64) bool
+	spent  atomic.Bool
+}
+
+var errSpent = errors.New("the upload limit is spent")
+
+func (b *meteredBody) Read(p []byte) (int, error) {
+	n, err := b.ReadCloser.Read(p)
+	if b.charge != nil && !b.charge(int64(n)) {
+		b.spent.Store(true)
+		return 0, errSpent
+	}
+	return n, err
+}
+
+// Close leaves the body to the server, whose own Close would wait for the rest of it.
+func (*meteredBody) Close() error { return nil }
+
+type chunkPool struct{}
+
+func (chunkPool) Get() []byte  { return wire.Chunk()[:] }
+func (chunkPool) Put(p []byte) { wire.ReturnChunk((*[wire.ChunkSize]byte)(p)) }
