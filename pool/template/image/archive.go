@@ -50,10 +50,10 @@ func (t *tree) addTar(ctx context.Context, r io.Reader) error {
 		before := t.used.stream
 		header, err := archive.Next()
 		switch {
-		case err == io.EOF && t.layer == 0 && !first && t.used.stream-before < tarBlock:
+		case errors.Is(err, io.EOF) && t.layer == 0 && !first && t.used.stream-before < tarBlock:
 			// No end marker. A layer may lack one, since its digest shows that it is whole.
 			return errCutShort
-		case err == io.EOF:
+		case errors.Is(err, io.EOF):
 			_, err = io.Copy(io.Discard, r)
 			return err
 		case first && (errors.Is(err, tar.ErrHeader) || errors.Is(err, io.ErrUnexpectedEOF)):

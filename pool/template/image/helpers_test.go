@@ -78,8 +78,8 @@ func tarOf(items ...item) []byte {
 	return buf.Bytes()
 }
 
-func saved(t testing.TB, data []byte) string {
-	name := filepath.Join(t.TempDir(), "image.tar")
+func saved(tb testing.TB, data []byte) string {
+	name := filepath.Join(tb.TempDir(), "image.tar")
 	check(os.WriteFile(name, data, 0o600))
 	return name
 }
@@ -100,8 +100,8 @@ func imageOf(config v1.Config, layers ...[]item) v1.Image {
 // saying is an image whose one file, /says, holds word.
 func saying(word string) v1.Image { return imageOf(v1.Config{}, []item{file("says", word)}) }
 
-func layoutOf(t testing.TB, entries ...mutate.IndexAddendum) string {
-	return string(must(layout.Write(t.TempDir(), mutate.AppendManifests(empty.Index, entries...))))
+func layoutOf(tb testing.TB, entries ...mutate.IndexAddendum) string {
+	return string(must(layout.Write(tb.TempDir(), mutate.AppendManifests(empty.Index, entries...))))
 }
 
 // session is a cache and what was said while using it.
@@ -111,9 +111,9 @@ type session struct {
 	said *strings.Builder
 }
 
-func newSession(t testing.TB) *session {
+func newSession(tb testing.TB) *session {
 	said := &strings.Builder{}
-	return &session{t, Options{CacheDir: t.TempDir(), Progress: said}, said}
+	return &session{tb, Options{CacheDir: tb.TempDir(), Progress: said}, said}
 }
 
 func (s *session) resolve(ref string) *Image {
@@ -206,9 +206,9 @@ func describeDisk(img *Image, folder string, lines map[string]string) {
 const plainDir = "dir 755 0:0"
 
 // expectDisk checks that the disk is a sound ext4 that holds the standard folders, want, and no more.
-func expectDisk(t testing.TB, img *Image, want map[string]string) {
-	t.Helper()
-	expectSound(t, img)
+func expectDisk(tb testing.TB, img *Image, want map[string]string) {
+	tb.Helper()
+	expectSound(tb, img)
 	all := map[string]string{
 		"/dev": plainDir, "/proc": plainDir, "/sys": plainDir, "/etc": plainDir, "/lost+found": plainDir, "/tmp": "dir 1777 0:0",
 	}
@@ -217,29 +217,29 @@ func expectDisk(t testing.TB, img *Image, want map[string]string) {
 	describeDisk(img, "/", got)
 	for name, line := range all {
 		if got[name] != line {
-			t.Errorf("%s is %q, want %q", name, got[name], line)
+			tb.Errorf("%s is %q, want %q", name, got[name], line)
 		}
 	}
 	for name, line := range got {
 		if _, ok := all[name]; !ok {
-			t.Errorf("unexpected %s: %q", name, line)
+			tb.Errorf("unexpected %s: %q", name, line)
 		}
 	}
 }
 
 // expectSound allows e2fsck one remark: tar2ext4 leaves unset some bitmap padding that nothing reads.
-func expectSound(t testing.TB, img *Image) {
-	t.Helper()
+func expectSound(tb testing.TB, img *Image) {
+	tb.Helper()
 	report, _ := e2fsprogs("e2fsck", "-fn", img.Disk).CombinedOutput()
 	questions := bytes.Count(report, []byte("? no")) - bytes.Count(report, []byte("Padding at end of inode bitmap"))
 	if questions != 0 || !bytes.Contains(report, []byte("Pass 5")) {
-		t.Errorf("e2fsck:\n%s", report)
+		tb.Errorf("e2fsck:\n%s", report)
 	}
 }
 
-func expectSays(t testing.TB, img *Image, word string) {
-	t.Helper()
+func expectSays(tb testing.TB, img *Image, word string) {
+	tb.Helper()
 	if got := debugfs(img, "cat", "/says"); got != word {
-		t.Errorf("the image says %q, want %q", got, word)
+		tb.Errorf("the image says %q, want %q", got, word)
 	}
 }

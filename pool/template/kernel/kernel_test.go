@@ -63,7 +63,7 @@ func bzImage(payload []byte) []byte {
 	binary.LittleEndian.PutUint16(image[0x20e:], 0x100)
 	copy(image[0x300:], release+" (builder)")
 	binary.LittleEndian.PutUint32(image[0x24c:], uint32(len(payload)))
-	return append(append(image, payload...), "trailing code"...)
+	return slices.Concat(image, payload, []byte("trailing code"))
 }
 
 // module is an object file with nothing but a .modinfo section.

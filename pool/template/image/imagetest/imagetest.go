@@ -42,42 +42,42 @@ var recipe = []string{
 
 // Debian returns the path of a rootfs tar with python3, pytest, pip, git, curl, node, npm, the usual
 // root certificates and a `user` of ID 1000. On Ubuntu the root is Ubuntu's.
-func Debian(t testing.TB) string {
-	t.Helper()
-	return kept(t, "rootfs.tar", bootstrap)
+func Debian(tb testing.TB) string {
+	tb.Helper()
+	return kept(tb, "rootfs.tar", bootstrap)
 }
 
 // DebianImage returns the path of an OCI layout that holds Debian's root as one layer, with Env and WorkDir.
-func DebianImage(t testing.TB) string {
-	t.Helper()
-	rootfs := Debian(t)
-	return kept(t, "layout", func(_ context.Context, dir string) error { return wrap(rootfs, dir) })
+func DebianImage(tb testing.TB) string {
+	tb.Helper()
+	rootfs := Debian(tb)
+	return kept(tb, "layout", func(_ context.Context, dir string) error { return wrap(rootfs, dir) })
 }
 
 // kept returns the path of name in the cache. If it is missing, one process makes it.
-func kept(t testing.TB, name string, produce func(ctx context.Context, path string) error) string {
-	t.Helper()
+func kept(tb testing.TB, name string, produce func(ctx context.Context, path string) error) string {
+	tb.Helper()
 	cache, err := os.UserCacheDir()
 	if err != nil {
-		t.Fatal(err)
+		tb.Fatal(err)
 	}
 	version := sha256.Sum256(fmt.Append(nil, recipe, WorkDir, Env))
 	path := filepath.Join(cache, "warmpool-test", fmt.Sprintf("debian-%x", version[:6]), name)
-	unlock, err := cachefile.Lock(t.Context(), path+".lock")
+	unlock, err := cachefile.Lock(tb.Context(), path+".lock")
 	if err != nil {
-		t.Fatal(err)
+		tb.Fatal(err)
 	}
 	defer unlock()
 	if _, err := os.Stat(path); err == nil {
 		return path
 	}
-	t.Logf("making %s, once", path)
+	tb.Logf("making %s, once", path)
 	partial := path + ".partial"
-	if err := errors.Join(os.RemoveAll(partial), produce(t.Context(), partial)); err != nil {
-		t.Fatalf("make %s: %v", path, err)
+	if err := errors.Join(os.RemoveAll(partial), produce(tb.Context(), partial)); err != nil {
+		tb.Fatalf("make %s: %v", path, err)
 	}
 	if err := os.Rename(partial, path); err != nil {
-		t.Fatal(err)
+		tb.Fatal(err)
 	}
 	return path
 }
