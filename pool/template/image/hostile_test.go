@@ -131,6 +131,12 @@ func TestTooManyLayersAreRefusedBeforeAnyIsRead(t *testing.T) {
 	newSession(t).refuses(saved(t, archive), "limit of 256 layers")
 }
 
+func TestAnArchiveCannotClaimAnotherImagesDigest(t *testing.T) {
+	s, victim := newSession(t), saying("true")
+	s.refuses(saved(t, tarOf(file(savedManifest, `[{"Config":"c"}]`), file("c", string(must(victim.RawManifest()))))), "it is empty")
+	expectSays(t, s.resolve(layoutOf(t, mutate.IndexAddendum{Add: victim})), "true")
+}
+
 func TestBlobsThatDoNotMatchTheirDigestsAreRefused(t *testing.T) {
 	img, other := imageOf(v1.Config{User: "a"}, []item{file("says", "true")}), imageOf(v1.Config{User: "b"}, []item{file("says", "fake")})
 	fakeLayer := tarOf() // shorter than the true one, so that it is read whole

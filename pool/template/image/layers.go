@@ -111,6 +111,9 @@ func (b *build) fromLayers(ctx context.Context, digest string, config *v1.Config
 	if len(layers) > maxLayers {
 		return nil, overLimit(maxLayers, "layers")
 	}
+	if len(layers) == 0 { // any JSON would pass for such a configuration, and claim its digest in the cache
+		return nil, errEmpty
+	}
 	if want := len(config.RootFS.DiffIDs); len(layers) != want {
 		return nil, fmt.Errorf("it has %d layers, but its configuration lists %d", len(layers), want)
 	}

@@ -168,12 +168,19 @@ func xattrNames(img *Image, name string) (names []string) {
 	return names
 }
 
-func TestABlockOfAttributesIsInTheOrderThatTheKernelSearches(t *testing.T) {
-	want := []string{"user.b", "user.z", "user.aa", "user.yy", "user.aaa", "user.mmmm"}
-	xattrs := map[string]string{}
-	for _, name := range want {
-		xattrs[name] = strings.Repeat(name, 40) // too long to fit in the inode
+// manyXattrs gives more attributes than tar2ext4 sorts rightly, each too long to fit in the inode,
+// and their names in the kernel's order.
+func manyXattrs() (names []string, xattrs map[string]string) {
+	xattrs = map[string]string{}
+	for i := range 24 {
+		name := fmt.Sprint("user.", i*7)
+		names, xattrs[name] = append(names, name), strings.Repeat("x", 100)
 	}
+	return names, xattrs
+}
+
+func TestABlockOfAttributesIsInTheOrderThatTheKernelSearches(t *testing.T) {
+	want, xattrs := manyXattrs()
 	img := newSession(t).layered([]item{file("a", "").with(xattrs)})
 	if got := xattrNames(img, "/a"); !slices.Equal(got, want) {
 		t.Errorf("order %q, want %q", got, want)

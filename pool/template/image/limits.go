@@ -10,7 +10,7 @@ import (
 // Limits on one image, all layers together, whether or not a later layer deletes what they count.
 const (
 	maxBytes    = 32 << 30  // of file contents, unpacked
-	maxEntries  = 2_000_000 // of files, folders, links and whiteouts
+	maxEntries  = 1_000_000 // of files, folders, links and whiteouts
 	maxMetadata = 256 << 20 // of names, link targets and extended attributes
 	maxPath     = 4095      // PATH_MAX, less its terminator
 	maxDepth    = 256       // of folders in a path

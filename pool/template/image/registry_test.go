@@ -1,6 +1,7 @@
 package image
 
 import (
+	"encoding/pem"
 	"errors"
 	"fmt"
 	"io"
@@ -138,6 +139,30 @@ func TestPrivateImagesArePulledWithDockersCredentialHelper(t *testing.T) {
 	t.Setenv("PATH", bin+":"+os.Getenv("PATH"))
 	useDockerConfig(t, fmt.Sprintf(`{"credHelpers":{%q:"test"}}`, r.host))
 	expectSays(t, s.resolve(ref), "welcome")
+}
+
+func TestAPullOverTLSTradesStoredCredentialsForAToken(t *testing.T) {
+	r := serveRegistry(t)
+	r.push("app:1", saying("secure"))
+	secure := httptest.NewTLSServer(r.Config.Handler)
+	defer secure.Close()
+	// The system's roots are read once, at the first certificate; no other test here meets one.
+	t.Setenv("SSL_CERT_FILE", saved(t, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: secure.Certificate().Raw})))
+	r.guard(func(w http.ResponseWriter, req *http.Request) bool {
+		switch _, password, _ := req.BasicAuth(); {
+		case req.Header.Get("Authorization") == "Bearer granted":
+			return true
+		case req.URL.Path == "/token" && password == "hunter2":
+			must(io.WriteString(w, `{"token":"granted"}`))
+		default:
+			w.Header().Set("WWW-Authenticate", `Bearer realm="`+secure.URL+`/token",service="test"`)
+			w.WriteHeader(http.StatusUnauthorized)
+		}
+		return false
+	})
+	host := secure.Listener.Addr().String()
+	useDockerConfig(t, fmt.Sprintf(`{"auths":{%q:{"username":"robot","password":"hunter2"}}}`, host))
+	expectSays(t, newSession(t).resolve(host+"/app:1"), "secure")
 }
 
 func TestAFailedPullSaysWhyAndTheNextOneWorks(t *testing.T) {

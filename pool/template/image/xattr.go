@@ -89,7 +89,7 @@ func diskACL(acl []byte) (string, error) {
 }
 
 // sortXattrBlocks puts each block of extended attributes on a disk in the order that the kernel's
-// search relies on. tar2ext4 misorders them, which hides some attributes from getxattr.
+// search relies on. tar2ext4 misorders more than a dozen, which hides some from getxattr.
 func sortXattrBlocks(disk *os.File) error {
 	const (
 		blockSize, inodeSize = 4096, 256
