@@ -40,6 +40,8 @@ const (
 	TemplateBuilding = "building"
 	TemplateServing  = "serving"
 	TemplateFailing  = "failing"
+	// TemplateRemoved is one that is no longer configured, and still has leases.
+	TemplateRemoved = "removed"
 )
 
 // DefaultTemplate is the template of a request that names none.

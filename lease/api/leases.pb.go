@@ -289,8 +289,10 @@ type EgressRule struct {
 	Methods        []string `protobuf:"bytes,3,rep,name=methods,proto3" json:"methods,omitempty"`
 	Paths          []string `protobuf:"bytes,4,rep,name=paths,proto3" json:"paths,omitempty"`
 	MaxUploadBytes uint64   `protobuf:"varint,5,opt,name=max_upload_bytes,json=maxUploadBytes,proto3" json:"max_upload_bytes,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// Takes the host out of a wildcard.
+	Deny          bool `protobuf:"varint,6,opt,name=deny,proto3" json:"deny,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *EgressRule) Reset() {
@@ -356,6 +358,13 @@ func (x *EgressRule) GetMaxUploadBytes() uint64 {
 		return x.MaxUploadBytes
 	}
 	return 0
+}
+
+func (x *EgressRule) GetDeny() bool {
+	if x != nil {
+		return x.Deny
+	}
+	return false
 }
 
 type Secret struct {
@@ -1147,7 +1156,7 @@ type Output struct {
 	SizeBytes uint64 `protobuf:"varint,4,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
 	// "sha256:" and the digest of what is downloaded.
 	Digest string `protobuf:"bytes,5,opt,name=digest,proto3" json:"digest,omitempty"`
-	// Where the store keeps it.
+	// Its name below the operator's folder or bucket prefix.
 	Location string `protobuf:"bytes,6,opt,name=location,proto3" json:"location,omitempty"`
 	Error    string `protobuf:"bytes,7,opt,name=error,proto3" json:"error,omitempty"`
 	// While retrying, when the service will give up and reset the instance.
@@ -2258,9 +2267,11 @@ type Denial struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Time  *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=time,proto3" json:"time,omitempty"`
 	// What the guest asked for, in its own words.
-	Target        string `protobuf:"bytes,2,opt,name=target,proto3" json:"target,omitempty"`
-	Reason        string `protobuf:"bytes,3,opt,name=reason,proto3" json:"reason,omitempty"`
-	Detail        string `protobuf:"bytes,4,opt,name=detail,proto3" json:"detail,omitempty"`
+	Target string `protobuf:"bytes,2,opt,name=target,proto3" json:"target,omitempty"`
+	Reason string `protobuf:"bytes,3,opt,name=reason,proto3" json:"reason,omitempty"`
+	Detail string `protobuf:"bytes,4,opt,name=detail,proto3" json:"detail,omitempty"`
+	// How often it was repeated. `time` is that of the first.
+	Count         uint32 `protobuf:"varint,5,opt,name=count,proto3" json:"count,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2321,6 +2332,13 @@ func (x *Denial) GetDetail() string {
 		return x.Detail
 	}
 	return ""
+}
+
+func (x *Denial) GetCount() uint32 {
+	if x != nil {
+		return x.Count
+	}
+	return 0
 }
 
 // ErrorInfo is the detail of every error that the service makes.
@@ -2409,14 +2427,15 @@ const file_warmpool_v1_leases_proto_rawDesc = "" +
 	"\x0fAcquireResponse\x12(\n" +
 	"\x05lease\x18\x01 \x01(\v2\x12.warmpool.v1.LeaseR\x05lease\"=\n" +
 	"\fEgressPolicy\x12-\n" +
-	"\x05allow\x18\x01 \x03(\v2\x17.warmpool.v1.EgressRuleR\x05allow\"\x90\x01\n" +
+	"\x05allow\x18\x01 \x03(\v2\x17.warmpool.v1.EgressRuleR\x05allow\"\xa4\x01\n" +
 	"\n" +
 	"EgressRule\x12\x12\n" +
 	"\x04host\x18\x01 \x01(\tR\x04host\x12\x14\n" +
 	"\x05ports\x18\x02 \x03(\rR\x05ports\x12\x18\n" +
 	"\amethods\x18\x03 \x03(\tR\amethods\x12\x14\n" +
 	"\x05paths\x18\x04 \x03(\tR\x05paths\x12(\n" +
-	"\x10max_upload_bytes\x18\x05 \x01(\x04R\x0emaxUploadBytes\"\x8b\x01\n" +
+	"\x10max_upload_bytes\x18\x05 \x01(\x04R\x0emaxUploadBytes\x12\x12\n" +
+	"\x04deny\x18\x06 \x01(\bR\x04deny\"\x8b\x01\n" +
 	"\x06Secret\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04host\x18\x02 \x01(\tR\x04host\x12\x12\n" +
@@ -2566,12 +2585,13 @@ const file_warmpool_v1_leases_proto_rawDesc = "" +
 	"\x05lease\x18\x01 \x01(\tR\x05lease\"Z\n" +
 	"\x13ListDenialsResponse\x12-\n" +
 	"\adenials\x18\x01 \x03(\v2\x13.warmpool.v1.DenialR\adenials\x12\x14\n" +
-	"\x05total\x18\x02 \x01(\rR\x05total\"\x80\x01\n" +
+	"\x05total\x18\x02 \x01(\rR\x05total\"\x96\x01\n" +
 	"\x06Denial\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x16\n" +
 	"\x06target\x18\x02 \x01(\tR\x06target\x12\x16\n" +
 	"\x06reason\x18\x03 \x01(\tR\x06reason\x12\x16\n" +
-	"\x06detail\x18\x04 \x01(\tR\x06detail\"D\n" +
+	"\x06detail\x18\x04 \x01(\tR\x06detail\x12\x14\n" +
+	"\x05count\x18\x05 \x01(\rR\x05count\"D\n" +
 	"\tErrorInfo\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\x12\x1f\n" +
 	"\vretry_after\x18\x02 \x01(\tR\n" +

@@ -133,7 +133,7 @@ func (x *GetStatusResponse) GetTemplates() []*TemplateStatus {
 type TemplateStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// "building", "serving" or "failing".
+	// "building", "serving", "failing" or "removed".
 	State       string `protobuf:"bytes,2,opt,name=state,proto3" json:"state,omitempty"`
 	Driver      string `protobuf:"bytes,3,opt,name=driver,proto3" json:"driver,omitempty"`
 	Boundary    string `protobuf:"bytes,4,opt,name=boundary,proto3" json:"boundary,omitempty"`
@@ -330,9 +330,11 @@ type InstanceStatus struct {
 	Since *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=since,proto3" json:"since,omitempty"`
 	// The lease that holds it.
 	Lease string `protobuf:"bytes,5,opt,name=lease,proto3" json:"lease,omitempty"`
-	// Set while only this tenant and subject may take it without the snapshot rung.
-	Tenant        string `protobuf:"bytes,6,opt,name=tenant,proto3" json:"tenant,omitempty"`
-	Subject       string `protobuf:"bytes,7,opt,name=subject,proto3" json:"subject,omitempty"`
+	// Who holds it, or who alone may take it without the snapshot rung.
+	Tenant  string `protobuf:"bytes,6,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Subject string `protobuf:"bytes,7,opt,name=subject,proto3" json:"subject,omitempty"`
+	// The VMM that runs now. `id` stays the same from one to the next.
+	Incarnation   string `protobuf:"bytes,8,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -412,6 +414,13 @@ func (x *InstanceStatus) GetTenant() string {
 func (x *InstanceStatus) GetSubject() string {
 	if x != nil {
 		return x.Subject
+	}
+	return ""
+}
+
+func (x *InstanceStatus) GetIncarnation() string {
+	if x != nil {
+		return x.Incarnation
 	}
 	return ""
 }
@@ -1493,7 +1502,7 @@ const file_warmpool_v1_operator_proto_rawDesc = "" +
 	"\x05cause\x18\x10 \x01(\tR\x05cause\x125\n" +
 	"\bretry_at\x18\x11 \x01(\v2\x1a.google.protobuf.TimestampR\aretryAt\x12\x16\n" +
 	"\x06budget\x18\x12 \x01(\tR\x06budget\x129\n" +
-	"\tinstances\x18\x13 \x03(\v2\x1b.warmpool.v1.InstanceStatusR\tinstances\"\xc2\x01\n" +
+	"\tinstances\x18\x13 \x03(\v2\x1b.warmpool.v1.InstanceStatusR\tinstances\"\xe4\x01\n" +
 	"\x0eInstanceStatus\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x12\x10\n" +
@@ -1501,7 +1510,8 @@ const file_warmpool_v1_operator_proto_rawDesc = "" +
 	"\x05since\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12\x14\n" +
 	"\x05lease\x18\x05 \x01(\tR\x05lease\x12\x16\n" +
 	"\x06tenant\x18\x06 \x01(\tR\x06tenant\x12\x18\n" +
-	"\asubject\x18\a \x01(\tR\asubject\"\xe6\x01\n" +
+	"\asubject\x18\a \x01(\tR\asubject\x12 \n" +
+	"\vincarnation\x18\b \x01(\tR\vincarnation\"\xe6\x01\n" +
 	"\x06Tenant\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1c\n" +
 	"\ttemplates\x18\x02 \x03(\tR\ttemplates\x12\x1d\n" +

@@ -10,32 +10,23 @@ import (
 	"github.com/warmpool/warmpool/pool/driver"
 )
 
-// Receipt records how one lease was cleaned up.
+// Receipt records what one lease was given, how it ended, and how it was cleaned up.
 type Receipt struct {
 	Lease    string   `json:"lease"`
 	Contract Contract `json:"contract"`
+	// Before are the verdicts that the instance had earned when it was leased.
+	Before Proofs `json:"verdicts_before,omitempty"`
 	// Ended is when the lease ended, and Reason why.
 	Ended  time.Time `json:"ended,omitzero"`
 	Reason string    `json:"reason,omitempty"`
+	Detail string    `json:"detail,omitempty"`
+	// Revoked is when its credentials were revoked and its connections cut.
+	Revoked time.Time `json:"revoked,omitzero"`
+	Traffic *Traffic  `json:"traffic,omitempty"`
+	Outputs []Output  `json:"outputs,omitempty"`
+	TraceID string    `json:"trace_id,omitempty"`
 	Cleanup
 	Chain Link `json:"chain"`
-}
-
-// Contract is what a lease was given. It names grants and never holds their values.
-type Contract struct {
-	Tenant         string            `json:"tenant"`
-	Subject        string            `json:"subject,omitempty"`
-	Labels         map[string]string `json:"labels,omitempty"`
-	Template       string            `json:"template"`
-	ImageDigest    string            `json:"image_digest"`
-	SnapshotDigest string            `json:"snapshot_digest"`
-	Driver         string            `json:"driver"`
-	Boundary       driver.Boundary   `json:"boundary"`
-	Caps           driver.Caps       `json:"caps"`
-	Reset          driver.Level      `json:"reset"`
-	// Incarnation is the machine that the lease ran in.
-	Incarnation string    `json:"incarnation"`
-	Acquired    time.Time `json:"acquired,omitzero"`
 }
 
 // Cleanup is the ladder's account of one reset.

@@ -1,0 +1,314 @@
+package service
+
+import (
+	"cmp"
+	"context"
+	"crypto/hmac"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/codes"
+	"go.opentelemetry.io/otel/trace"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/broker"
+	"github.com/warmpool/warmpool/lease/store"
+	"github.com/warmpool/warmpool/pool"
+	"github.com/warmpool/warmpool/reset"
+)
+
+type tenantKey struct{ tenant, key string }
+
+// acquisition is one acquire on its way to a lease.
+type acquisition struct {
+	*Service
+	who      caller
+	request  *api.AcquireRequest
+	template string
+	// patientUntil is when it stops waiting for an instance, in the pool's real time.
+	patientUntil time.Time
+	requestMAC   []byte
+	limits       Limits
+	authority    broker.Lease
+}
+
+// Acquire implements api.LeaseServiceHandler.
+func (s *Service) Acquire(ctx context.Context, request *api.AcquireRequest) (*api.AcquireResponse, error) {
+	began := time.Now()
+	a := &acquisition{Service: s, request: request, template: cmp.Or(request.GetTemplate(), api.DefaultTemplate)}
+	lease, repeated, err := a.run(ctx)
+
+	label, result := a.template, "leased"
+	if s.config.Templates()[label] == nil {
+		label = ""
+	}
+	switch {
+	case repeated:
+		result = "repeated"
+	case err == nil:
+		s.metrics.acquireSeconds.WithLabelValues(label).Observe(time.Since(began).Seconds())
+	case ctx.Err() != nil:
+		result = "cancelled"
+	default:
+		result = string(cmp.Or(api.ReasonOf(err), api.ReasonInternal))
+	}
+	s.metrics.acquires.WithLabelValues(label, result).Inc()
+	if err != nil {
+		return nil, err
+	}
+	return &api.AcquireResponse{Lease: s.shown(lease)}, nil
+}
+
+func (a *acquisition) run(ctx context.Context) (lease *api.Lease, repeated bool, err error) {
+	if a.who, err = keyHolder(ctx); err != nil {
+		return nil, false, err
+	}
+	wait, err := duration("wait", a.request.GetWait(), DefaultWait, maxWait)
+	if err = cmp.Or(err, checkAcquire(a.request)); err != nil {
+		return nil, false, err
+	}
+	a.patientUntil = time.Now().Add(wait)
+	leave, err := a.enter(ctx)
+	if err != nil {
+		return nil, false, err
+	}
+	defer leave()
+	if lease, err := a.earlier(ctx); lease != nil || err != nil {
+		return lease, lease != nil, err
+	}
+	lease, err = a.allocate(ctx)
+	return lease, false, err
+}
+
+// enter waits until no other acquire has the same idempotency key. One that
+// succeeded has then left its record, and one that failed has left nothing.
+func (a *acquisition) enter(ctx context.Context) (leave func(), err error) {
+	key := tenantKey{a.who.tenant, a.request.GetIdempotencyKey()}
+	a.mu.Lock()
+	for first := a.acquiring[key]; first != nil; first = a.acquiring[key] {
+		a.mu.Unlock()
+		if err := a.await(ctx, first); err != nil {
+			return nil, err
+		}
+		a.mu.Lock()
+	}
+	defer a.mu.Unlock()
+	if a.closing.Err() != nil {
+		return nil, shuttingDown()
+	}
+	a.work.Add(1)
+	if key.key == "" {
+		return a.work.Done, nil
+	}
+	left := make(chan struct{})
+	a.acquiring[key] = left
+	return func() {
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		delete(a.acquiring, key)
+		close(left)
+		a.work.Done()
+	}, nil
+}
+
+var errStillWaiting = api.Retryf(api.ReasonPoolExhausted, time.Second,
+	"pool exhausted: no instance within the wait, because the template is being built or an acquire with the same key is waiting")
+
+// await waits for event, no longer than the request would wait for an instance.
+func (a *acquisition) await(ctx context.Context, event <-chan struct{}) error {
+	select {
+	case <-event:
+		return nil
+	default:
+	}
+	timer := time.NewTimer(time.Until(a.patientUntil))
+	defer timer.Stop()
+	select {
+	case <-event:
+		return nil
+	case <-timer.C:
+		return errStillWaiting
+	case <-a.closing.Done():
+		return shuttingDown()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// earlier returns the lease that the request's idempotency key already has, if there is one.
+func (a *acquisition) earlier(ctx context.Context) (*api.Lease, error) {
+	key := a.request.GetIdempotencyKey()
+	if key == "" {
+		return nil, nil
+	}
+	asked := proto.CloneOf(a.request)
+	asked.Template, asked.Wait = a.template, ""
+	body, err := proto.MarshalOptions{Deterministic: true}.Marshal(asked)
+	if err != nil {
+		return nil, err
+	}
+	a.requestMAC = a.mac(append([]byte("request "), body...))
+	record, err := a.config.Store.GetByKey(ctx, a.who.tenant, key)
+	switch {
+	case errors.Is(err, store.ErrNotFound):
+		return nil, nil
+	case err != nil:
+		return nil, err
+	case !hmac.Equal(record.RequestMAC, a.requestMAC):
+		return nil, api.Errorf(api.ReasonIdempotencyConflict,
+			"idempotency key %q was used for lease %s with other parameters: repeat those, or use a new key", key, record.Lease.GetId())
+	}
+	if live := a.inMemory(record.Lease.GetId()); live != nil {
+		return live.current().Lease, nil
+	}
+	return record.Lease, nil
+}
+
+func (a *acquisition) allocate(ctx context.Context) (_ *api.Lease, err error) {
+	template := a.config.Templates()[a.template]
+	if template == nil {
+		return nil, a.unknownTemplate()
+	}
+	free, err := a.config.Tenants.Admit(a.who.tenant, a.template)
+	if err != nil {
+		return nil, err
+	}
+	options := []trace.SpanStartOption{trace.WithNewRoot(), trace.WithAttributes(
+		attribute.String("warmpool.template", a.template), attribute.String("warmpool.tenant", a.who.tenant))}
+	if link := trace.LinkFromContext(ctx); link.SpanContext.IsValid() {
+		options = append(options, trace.WithLinks(link))
+	}
+	ctx, span := a.config.Tracer.Start(ctx, "lease", options...)
+	defer func() {
+		if err != nil {
+			free()
+			span.SetStatus(codes.Error, string(api.ReasonOf(err)))
+			span.End()
+		}
+	}()
+	_, acquiring := a.config.Tracer.Start(ctx, "acquire")
+	defer acquiring.End()
+
+	if a.limits, err = template.Limits.narrowed(a.request); err != nil {
+		return nil, err
+	}
+	if a.authority, err = authorityFor(template.Terms, a.who.tenant, a.request); err != nil {
+		return nil, err
+	}
+	if err := a.await(ctx, template.Tried); err != nil {
+		return nil, err
+	}
+	claim, err := a.config.Pool.Acquire(ctx, pool.Request{
+		Template: a.template, Tenant: a.who.tenant, Subject: a.request.GetSubject(), Wait: max(time.Until(a.patientUntil), 0),
+	})
+	if err != nil {
+		return nil, a.explain(err)
+	}
+	acquiring.SetAttributes(attribute.Bool("warmpool.warm", claim.Warm))
+	live, err := a.record(ctx, claim)
+	if err != nil {
+		a.work.Go(func() { a.giveBack(ctx, claim) })
+		return nil, err
+	}
+	live.freeQuota = free
+	return a.start(live), nil
+}
+
+func (a *acquisition) unknownTemplate() error {
+	names := slices.DeleteFunc(slices.Sorted(maps.Keys(a.config.Templates())), func(name string) bool {
+		return !a.config.Tenants.Allows(a.who.tenant, name)
+	})
+	return api.Errorf(api.ReasonUnknownTemplate, "unknown template %.64q: use one of %s", a.template, cmp.Or(strings.Join(names, ", "), "(none)"))
+}
+
+// explain turns the pool's refusal into the API's. Causes may name host paths, so only the operator gets them.
+func (a *acquisition) explain(err error) error {
+	because := func(cause error) string {
+		if cause == nil || !a.who.operator() {
+			return ""
+		}
+		return fmt.Sprintf(" (%v)", cause)
+	}
+	exhausted, isExhausted := errors.AsType[*pool.ExhaustedError](err)
+	template := a.config.Templates()[a.template]
+	switch {
+	case isExhausted:
+		return api.Retryf(api.ReasonPoolExhausted, exhausted.RetryAfter, "%v%s", exhausted, because(exhausted.Cause))
+	case errors.Is(err, pool.ErrClosed):
+		return shuttingDown()
+	case !errors.Is(err, pool.ErrUnknownTemplate):
+		return err
+	case template == nil:
+		return a.unknownTemplate()
+	default:
+		return api.Retryf(api.ReasonTemplateUnavailable, max(time.Until(template.RetryAt), time.Second),
+			"template %s could not be built%s; the operator's status has the cause", a.template, because(template.Failure))
+	}
+}
+
+// record makes a claim a lease, in the broker and in the store. After an error neither knows of it.
+func (a *acquisition) record(ctx context.Context, claim *reset.Claim) (*Live, error) {
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	now, instance := a.clock.Now(), claim.Instance.Current()
+	live := newLive(ctx, a.Service, a.newID(now), claim)
+	terms := a.authority
+	terms.ID, terms.Tenant, terms.Subject, terms.Template = live.id, a.who.tenant, a.request.GetSubject(), a.template
+	live.env = environ(a.request.GetEnv())
+	terms.RunID, terms.Until, terms.Env = a.request.GetRunId(), now.Add(a.limits.Authority), slices.Concat(instance.Template.Cell.Env, live.env)
+	var err error
+	if live.grant, err = a.config.Broker.Open(instance.Guest, terms); err != nil {
+		return nil, refusedByBroker(err)
+	}
+
+	lease := &api.Lease{
+		Id: live.id, State: api.StateActive, Instance: instance.ID, Warm: claim.Warm, Verdicts: verdictsOf(live.earned),
+		AcquiredAt: timestamppb.New(now), ExpiresAt: timestamppb.New(now.Add(a.limits.TTL)),
+		Contract: a.contract(instance.Template, live.grant.Terms(), now),
+	}
+	if span := trace.SpanContextFromContext(ctx); span.IsSampled() {
+		lease.TraceId = span.TraceID().String()
+	}
+	for _, path := range a.request.GetOutputs() {
+		lease.Outputs = append(lease.Outputs, &api.Output{Path: path, State: api.OutputDeclared})
+	}
+	live.limits, live.acquired, live.expires, live.lastActive = a.limits, now, now.Add(a.limits.TTL), now
+	live.record = store.Record{Lease: lease, IdempotencyKey: a.request.GetIdempotencyKey(), RequestMAC: a.requestMAC, SeenAt: now}
+	if err := a.config.Store.Create(ctx, live.record, live.event("lease.acquire", a.who.keyID, "template="+a.template)); err != nil {
+		live.grant.Revoke()
+		return nil, a.unrecorded(ctx, err)
+	}
+	return live, nil
+}
+
+// newID returns an ID above all earlier ones, so that listings need no other order.
+func (s *Service) newID(now time.Time) string {
+	s.mu.Lock()
+	s.lastStamp = max(s.lastStamp+1, now.UnixMicro())
+	stamp := s.lastStamp
+	s.mu.Unlock()
+	var random [4]byte
+	_, _ = rand.Read(random[:])
+	return fmt.Sprintf("%s%014x%x", idPrefix, stamp, random)
+}
+
+const idPrefix = "ls-"
+
+// giveBack returns an instance that became no lease. No receipt is owed, so its chain is left as it is.
+func (s *Service) giveBack(ctx context.Context, claim *reset.Claim) {
+	err := claim.Release(ctx, func(ctx context.Context, job pool.Job) (bool, error) {
+		return false, claim.Instance.Restore(ctx, job)
+	})
+	if err != nil && !errors.Is(err, pool.ErrClosed) {
+		s.log.WarnContext(ctx, "unused instance not restored", "error", err)
+	}
+}

@@ -1,0 +1,199 @@
+package service
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/broker"
+	"github.com/warmpool/warmpool/lease/broker/policy"
+	"github.com/warmpool/warmpool/proofs/receipt"
+)
+
+// maxTightenings bounds a contract's history. Tightening to nothing is allowed beyond it.
+const maxTightenings = 32
+
+// authorityFor is the template's egress and secrets, as a tenant's request narrows and adds to them.
+func authorityFor(terms Terms, tenant string, request *api.AcquireRequest) (broker.Lease, error) {
+	authority := broker.Lease{Policy: terms.Egress, Audiences: terms.Audiences}
+	if request.GetEgress() != nil {
+		rules, err := rulesFrom(request.GetEgress().GetAllow())
+		if err == nil {
+			authority.Policy, err = terms.Egress.Narrow(rules)
+		}
+		if err != nil {
+			return authority, refusedByBroker(err)
+		}
+	}
+	var err error
+	authority.Secrets, err = broker.MergeSecrets(authority.Policy, tenant, terms.Secrets, each(request.GetSecrets(), func(s *api.Secret) broker.Secret {
+		return broker.Secret{Name: s.GetName(), Host: s.GetHost(), Kind: s.GetKind(), Header: s.GetHeader(), Username: s.GetUser(), Value: s.GetValue()}
+	}))
+	return authority, refusedByBroker(err)
+}
+
+func rulesFrom(allow []*api.EgressRule) ([]policy.Rule, error) {
+	rules := make([]policy.Rule, len(allow))
+	for i, asked := range allow {
+		rules[i] = policy.Rule{
+			Host: asked.GetHost(), Deny: asked.GetDeny(), Methods: asked.GetMethods(), Paths: asked.GetPaths(),
+			MaxUpload: int64(min(asked.GetMaxUploadBytes(), math.MaxInt64)),
+		}
+		for _, port := range asked.GetPorts() {
+			if port > math.MaxUint16 {
+				return nil, fmt.Errorf("%w: %d is not a port", policy.ErrInvalid, port)
+			}
+			rules[i].Ports = append(rules[i].Ports, uint16(port))
+		}
+	}
+	return rules, nil
+}
+
+func refusedByBroker(err error) error {
+	switch {
+	case errors.Is(err, policy.ErrWider):
+		return api.Errorf(api.ReasonPolicyWidened, "%v", err)
+	case errors.Is(err, policy.ErrInvalid), errors.Is(err, broker.ErrSecret):
+		return api.Errorf(api.ReasonInvalid, "%v", err)
+	case errors.Is(err, broker.ErrRevoked):
+		return api.Errorf(api.ReasonForbidden, "%v", err)
+	default:
+		return err
+	}
+}
+
+// egressOf leaves out the addresses that the operator pinned.
+func egressOf(terms broker.Terms, since time.Time) *api.EgressVersion {
+	return &api.EgressVersion{
+		Version: terms.Version, Since: timestamppb.New(since), TlsOpened: terms.Opened,
+		Allow: each(terms.Rules, func(r policy.Rule) *api.EgressRule {
+			return &api.EgressRule{
+				Host: r.Host, Deny: r.Deny, Methods: r.Methods, Paths: r.Paths, MaxUploadBytes: uint64(r.MaxUpload),
+				Ports: each(r.Ports, func(port uint16) uint32 { return uint32(port) }),
+			}
+		}),
+	}
+}
+
+func grantsOf(terms broker.Terms, audiences []string) []*api.Grant {
+	return slices.Concat(
+		each(terms.Secrets, func(s broker.Reference) *api.Grant {
+			return &api.Grant{Name: s.Name, Kind: s.Kind, Host: s.Host, Source: s.Source}
+		}),
+		each(audiences, func(audience string) *api.Grant { return &api.Grant{Name: audience, Kind: "oidc", Source: "broker"} }),
+	)
+}
+
+func trafficOf(grant *broker.Grant) *receipt.Traffic {
+	usage := grant.Usage()
+	return &receipt.Traffic{
+		SentBytes: usage.Sent, ReceivedBytes: usage.Received, Denied: uint32(min(usage.Denied, math.MaxUint32)),
+		Denials: each(usage.Denials, func(d broker.Denial) receipt.Denial {
+			return receipt.Denial{
+				Time: d.Time.UTC(), Target: d.Target, Reason: string(d.Reason), Detail: d.Detail, Count: uint32(min(d.Count, math.MaxUint32)),
+			}
+		}),
+	}
+}
+
+// TightenEgress implements api.LeaseServiceHandler.
+func (s *Service) TightenEgress(ctx context.Context, request *api.TightenEgressRequest) (*api.TightenEgressResponse, error) {
+	live, err := s.active(ctx, request.GetLease())
+	if err != nil {
+		return nil, err
+	}
+	rules, err := rulesFrom(request.GetAllow())
+	if err == nil {
+		err = live.tighten(rules, callerOf(ctx).keyID)
+	}
+	if err != nil {
+		return nil, refusedByBroker(err)
+	}
+	return &api.TightenEgressResponse{Lease: s.shown(live.current().Lease)}, nil
+}
+
+// tighten takes effect on the host before anything that could fail or wait.
+func (l *Live) tighten(rules []policy.Rule, keyID string) error {
+	l.tightening.Lock()
+	defer l.tightening.Unlock()
+	if err := l.check(); err != nil {
+		return err
+	}
+	history := l.current().Lease.GetContract().GetEgress()
+	if len(rules) > 0 && len(history) > maxTightenings {
+		return api.Errorf(api.ReasonTooLarge, "the lease's egress has been tightened %d times: now it can only be closed", maxTightenings)
+	}
+	if err := l.grant.Tighten(rules); err != nil {
+		return err
+	}
+	before, now := history[len(history)-1], egressOf(l.grant.Terms(), l.service.clock.Now())
+	if now.GetVersion() == before.GetVersion() {
+		return nil
+	}
+	l.edit(func(lease *api.Lease) { lease.Contract.Egress = append(lease.Contract.Egress, now) })
+	// The receipt will have it even if this write fails.
+	if err := l.save(l.event("lease.tighten", keyID, "version="+now.GetVersion())); err != nil {
+		l.service.recordFailed(l.traced, err)
+	}
+	if slices.ContainsFunc(now.GetTlsOpened(), func(host string) bool { return !slices.Contains(before.GetTlsOpened(), host) }) {
+		l.trustBroker()
+	}
+	return nil
+}
+
+// trustBroker has later commands trust the broker for hosts whose TLS it did not open before.
+func (l *Live) trustBroker() {
+	ctx, cancel := context.WithTimeout(l.ctx, beginHang)
+	defer cancel()
+	select {
+	case <-l.begun:
+	case <-ctx.Done():
+	}
+	err := l.grant.Install(ctx)
+	if err == nil {
+		err = l.instance.Guest.Begin(ctx, l.grant.Env(), l.instance.Marker())
+	}
+	if err != nil {
+		// Its requests to those hosts will fail, which is the safe side.
+		l.service.log.WarnContext(l.traced, "guest does not trust the broker", "lease", l.id, "error", err)
+	}
+}
+
+// ReplaceSecret implements api.LeaseServiceHandler.
+func (s *Service) ReplaceSecret(ctx context.Context, request *api.ReplaceSecretRequest) (*api.ReplaceSecretResponse, error) {
+	who, live, err := s.owned(ctx, request.GetLease())
+	if err != nil {
+		return nil, err
+	}
+	if err := live.grant.ReplaceSecret(request.GetName(), request.GetValue()); err != nil {
+		return nil, refusedByBroker(err)
+	}
+	if err := s.config.Store.Audit(ctx, live.event("lease.secret", who.keyID, "name="+request.GetName())); err != nil {
+		s.recordFailed(ctx, err)
+	}
+	return &api.ReplaceSecretResponse{}, nil
+}
+
+// ListDenials implements api.LeaseServiceHandler.
+func (s *Service) ListDenials(ctx context.Context, request *api.ListDenialsRequest) (*api.ListDenialsResponse, error) {
+	record, live, err := s.find(ctx, request.GetLease())
+	if err != nil {
+		return nil, err
+	}
+	// A lost lease's receipt has no traffic.
+	r := receipt.Receipt{Traffic: &receipt.Traffic{}}
+	if live != nil {
+		r.Traffic = trafficOf(live.grant)
+	} else if err := opened(record.Receipt, &r); err != nil {
+		return nil, err
+	}
+	return &api.ListDenialsResponse{Total: r.Traffic.Denied, Denials: each(r.Traffic.Denials, func(d receipt.Denial) *api.Denial {
+		return &api.Denial{Time: timestamppb.New(d.Time), Target: d.Target, Reason: d.Reason, Detail: d.Detail, Count: d.Count}
+	})}, nil
+}

@@ -1,0 +1,205 @@
+package service
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/cenkalti/backoff/v4"
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/codes"
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/pool/guest/wire"
+	"github.com/warmpool/warmpool/proofs/receipt"
+	"github.com/warmpool/warmpool/reset"
+)
+
+const (
+	// beginHang only detects a guest that will never answer.
+	beginHang = 30 * time.Second
+	// exitGrace is how long a VMM whose channel closed may take to be reaped.
+	exitGrace = time.Second
+)
+
+// run is the lease's life after it is stored.
+func (l *Live) run() {
+	s := l.service
+	s.work.Go(l.begin)
+	revokedAt := l.watch()
+
+	l.grant.Revoke()
+	if revokedAt.IsZero() {
+		revokedAt = s.clock.Now()
+	}
+	span, ended := trace.SpanFromContext(l.traced), l.current().Lease
+	defer span.End()
+	span.AddEvent("revoked")
+	span.SetAttributes(attribute.String("warmpool.end_reason", ended.GetEndReason()))
+	l.cancel(leaseEnded(ended))
+	if len(ended.GetOutputs()) == 0 {
+		l.freeQuota()
+	}
+	l.count(ended)
+	if err := l.save(l.event("lease.end", l.endedBy, "reason="+ended.GetEndReason())); err != nil {
+		s.recordFailed(l.traced, err)
+	}
+	close(l.revoked)
+
+	<-l.begun
+	// A tightening that is under way belongs in the receipt, and must not reach into the reset.
+	l.tightening.Lock()
+	l.tightening.Unlock() //nolint:staticcheck,gocritic // It only waits.
+	l.collectOutputs()
+	l.freeQuota()
+
+	draft := receiptOf(l.current().Lease)
+	draft.Revoked, draft.Traffic = revokedAt.UTC(), trafficOf(l.grant)
+	signed, err := reset.Release(l.traced, l.claim, reset.Ending{Credentials: l.grant.Credentials(), Receipt: draft, Key: s.config.SigningKey})
+	if err != nil {
+		s.log.ErrorContext(l.traced, "lease has no receipt", "lease", l.id, "error", err)
+		signed = &receipt.Signed{}
+	}
+	if signed.Receipt.Error != "" || err != nil {
+		span.SetStatus(codes.Error, "the clean-up failed")
+	}
+	s.log.InfoContext(l.traced, "lease ended", "lease", l.id, "tenant", ended.GetContract().GetTenant(),
+		"template", ended.GetContract().GetTemplate(), "reason", ended.GetEndReason(), "reusable_by", signed.Receipt.ReusableBy)
+	l.finish(signed.Envelope)
+}
+
+// begin overlaps the reply to the acquire. The lease's end does not interrupt
+// it, so that a reset never meets a guest that is half begun.
+func (l *Live) begin() {
+	defer close(l.begun)
+	ctx, span := l.service.config.Tracer.Start(l.traced, "begin")
+	defer span.End()
+	ctx, cancel := context.WithTimeout(ctx, beginHang)
+	defer cancel()
+	defer context.AfterFunc(l.service.patience, cancel)()
+	err := l.instance.Begin(ctx, append(l.env, l.grant.Env()...))
+	if l.env = nil; err == nil {
+		err = l.grant.Install(ctx)
+	}
+	if err != nil {
+		span.SetStatus(codes.Error, "the guest did not begin")
+		l.service.log.WarnContext(ctx, "guest did not begin", "lease", l.id, "error", err)
+		l.endForFault("the guest did not get ready for the lease")
+	}
+}
+
+// watch returns once the lease has ended, with when its authority did, if that was earlier.
+func (l *Live) watch() (revokedAt time.Time) {
+	for unauthorised := l.unauthorised; ; {
+		select {
+		case <-l.ending:
+			return revokedAt
+		case <-unauthorised:
+			l.grant.Revoke()
+			revokedAt, unauthorised = l.service.clock.Now(), nil
+		case <-l.instance.Machine.Exited():
+			l.endForFault("")
+		case <-l.instance.Guest.Done():
+			l.endForFault("the guest closed its channel")
+		}
+	}
+}
+
+// endForFault ends a lease whose guest has failed, for what the host sees, or else for the symptom.
+func (l *Live) endForFault(symptom string) {
+	if err := l.instance.Guest.Err(); errors.Is(err, wire.ErrProtocol) {
+		l.end(api.EndGuestFault, "the guest sent garbage: "+wire.Printable(err.Error()), "")
+		return
+	}
+	// A dying VMM's channel closes first. Nothing can use a closed channel meanwhile.
+	grace := time.NewTimer(exitGrace)
+	defer grace.Stop()
+	select {
+	case <-l.instance.Machine.Exited():
+		l.end(api.EndInstanceDied, "the machine's process ended", "")
+	case <-grace.C:
+		l.end(api.EndGuestFault, symptom, "")
+	case <-l.ending:
+	}
+}
+
+func (l *Live) count(ended *api.Lease) {
+	m, template := l.service.metrics, ended.GetContract().GetTemplate()
+	m.active.WithLabelValues(template).Dec()
+	m.ended.WithLabelValues(template, ended.GetEndReason()).Inc()
+	m.leaseSeconds.WithLabelValues(template).Add(max(l.current().SeenAt.Sub(l.acquired), 0).Seconds())
+}
+
+// finish stores the receipt. Until the store takes it, it is served from memory.
+func (l *Live) finish(envelope []byte) {
+	s := l.service
+	l.saving.Lock()
+	defer l.saving.Unlock()
+	record := l.current()
+	record.Lease = withEvidence(record.Lease, l.earned)
+	record.Lease.State, record.Receipt, record.RetainUntil = api.StateEnded, envelope, s.clock.Now().Add(l.limits.Retention)
+	write := func() error {
+		err := s.config.Store.Update(l.traced, record, nil)
+		if err != nil {
+			s.recordFailed(l.traced, fmt.Errorf("the receipt of %s: %w", l.id, err))
+		}
+		return err
+	}
+	err := write()
+	l.mu.Lock()
+	l.record, l.values = record, nil
+	l.mu.Unlock()
+	close(l.finished)
+	for pause := retries(); err != nil && s.sleep(s.closing, pause.NextBackOff()); {
+		err = write()
+	}
+	if err != nil {
+		_ = write()
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.leases, l.id)
+}
+
+func retries() backoff.BackOff {
+	return backoff.NewExponentialBackOff(
+		backoff.WithInitialInterval(200*time.Millisecond), backoff.WithMaxInterval(15*time.Second), backoff.WithMaxElapsedTime(0))
+}
+
+// sleep reports whether all of d passed before ctx ended.
+func (s *Service) sleep(ctx context.Context, d time.Duration) bool {
+	timer := s.clock.NewTimer(d)
+	defer timer.Stop()
+	select {
+	case <-timer.Chan():
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// Release implements api.LeaseServiceHandler.
+func (s *Service) Release(ctx context.Context, request *api.ReleaseRequest) (*api.ReleaseResponse, error) {
+	record, live, err := s.find(ctx, request.GetLease())
+	if err != nil {
+		return nil, err
+	}
+	who := callerOf(ctx)
+	if live != nil {
+		live.end(api.EndReleased, "", who.keyID)
+		reached := live.revoked
+		if request.GetWait() {
+			reached = live.finished
+		}
+		if record, err = live.after(ctx, reached); err != nil {
+			return nil, err
+		}
+	}
+	response := &api.ReleaseResponse{Lease: s.shown(record.Lease)}
+	if request.GetWait() {
+		response.Receipt, err = plainReceipt(record.Receipt)
+	}
+	return response, err
+}

@@ -1,0 +1,115 @@
+package service
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"net/http"
+	"runtime/debug"
+	"strings"
+
+	"connectrpc.com/connect"
+	"go.opentelemetry.io/otel/propagation"
+
+	"github.com/warmpool/warmpool/lease/api"
+)
+
+// MaxRequestBytes bounds one message.
+const MaxRequestBytes = 1 << 20
+
+// Register adds the routes of leases and of the operator. Serve mux through Authenticate.
+func (s *Service) Register(mux *http.ServeMux) {
+	handle := func(path string, handler http.Handler) {
+		mux.HandleFunc(path, func(w http.ResponseWriter, r *http.Request) {
+			// Connect would say "resource exhausted", which invites a retry.
+			if r.ContentLength > MaxRequestBytes {
+				s.WriteError(w, r, api.Errorf(api.ReasonTooLarge, "the request has %d bytes, and the limit is 1 MiB", r.ContentLength))
+				return
+			}
+			handler.ServeHTTP(w, r)
+		})
+	}
+	handle(api.NewLeaseServiceHandler(s, s.HandlerOptions()...))
+	handle(api.NewOperatorServiceHandler(s, s.HandlerOptions()...))
+	mux.HandleFunc("GET /v1/leases/{lease}/outputs/{number}", s.serveOutput)
+}
+
+// Authenticate lets through only requests with a valid key or token, and puts their caller in their context.
+func (s *Service) Authenticate(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		scheme, credential, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+		if !strings.EqualFold(scheme, "Bearer") {
+			credential = ""
+		}
+		ctx, err := s.Identify(r.Context(), strings.TrimSpace(credential))
+		if err != nil {
+			if api.ReasonOf(err) == api.ReasonUnauthenticated {
+				w.Header().Set("WWW-Authenticate", "Bearer")
+			}
+			s.WriteError(w, r, err)
+			return
+		}
+		// This is what `curl -d` sends unless it is told otherwise.
+		if strings.HasPrefix(r.URL.Path, "/warmpool.v1.") && r.Header.Get("Content-Type") == "application/x-www-form-urlencoded" {
+			r.Header.Set("Content-Type", "application/json")
+		}
+		next.ServeHTTP(w, r.WithContext(propagation.TraceContext{}.Extract(ctx, propagation.HeaderCarrier(r.Header))))
+	})
+}
+
+// HandlerOptions are for every Connect handler of the service.
+func (s *Service) HandlerOptions() []connect.HandlerOption {
+	return []connect.HandlerOption{
+		connect.WithCodec(api.JSONCodec("json")),
+		connect.WithCodec(api.JSONCodec("json; charset=utf-8")),
+		connect.WithReadMaxBytes(MaxRequestBytes),
+		// Compressing a reply costs more time than sending it.
+		connect.WithCompressMinBytes(math.MaxInt),
+		connect.WithInterceptors(publicErrors{s}),
+		connect.WithRecover(func(ctx context.Context, spec connect.Spec, _ http.Header, value any) error {
+			return s.public(ctx, spec.Procedure, fmt.Errorf("panic: %v\n%s", value, debug.Stack()))
+		}),
+	}
+}
+
+// WriteError answers a request that no Connect handler serves, in the form that those do.
+func (s *Service) WriteError(w http.ResponseWriter, r *http.Request, err error) {
+	_ = connect.NewErrorWriter().Write(w, r, s.public(r.Context(), r.Pattern, err))
+}
+
+// public is what a caller is told of err. A cause that was not written for it goes to the log.
+func (s *Service) public(ctx context.Context, call string, err error) error {
+	if failure, ok := errors.AsType[*connect.Error](err); ok {
+		return failure
+	}
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(ctx.Err(), context.DeadlineExceeded):
+		return connect.NewError(connect.CodeDeadlineExceeded, ctx.Err())
+	case ctx.Err() != nil:
+		return connect.NewError(connect.CodeCanceled, ctx.Err())
+	}
+	s.log.ErrorContext(ctx, "call failed", "call", call, "error", err)
+	return api.Errorf(api.ReasonInternal, "the service failed; its log says why")
+}
+
+type publicErrors struct{ service *Service }
+
+func (p publicErrors) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
+	return func(ctx context.Context, request connect.AnyRequest) (connect.AnyResponse, error) {
+		response, err := next(ctx, request)
+		return response, p.service.public(ctx, request.Spec().Procedure, err)
+	}
+}
+
+func (p publicErrors) WrapStreamingHandler(next connect.StreamingHandlerFunc) connect.StreamingHandlerFunc {
+	return func(ctx context.Context, conn connect.StreamingHandlerConn) error {
+		return p.service.public(ctx, conn.Spec().Procedure, next(ctx, conn))
+	}
+}
+
+func (publicErrors) WrapStreamingClient(next connect.StreamingClientFunc) connect.StreamingClientFunc {
+	return next
+}

@@ -1,0 +1,297 @@
+package service
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/trace"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/broker"
+	"github.com/warmpool/warmpool/lease/store"
+	"github.com/warmpool/warmpool/pool/guest"
+	"github.com/warmpool/warmpool/pool/template"
+	"github.com/warmpool/warmpool/proofs/receipt"
+	"github.com/warmpool/warmpool/reset"
+)
+
+// Live is a lease that this service runs. It is safe for concurrent use.
+type Live struct {
+	service *Service
+	id      string
+	claim   *reset.Claim
+	// instance and earned are as they were at the claim.
+	instance *template.Instance
+	earned   receipt.Proofs
+	grant    *broker.Grant
+	// env is forgotten once the guest has it.
+	env       []string
+	limits    Limits
+	acquired  time.Time
+	freeQuota func()
+	// traced carries the lease's span, and never ends. ctx is the same, and ends after the revocation.
+	traced, ctx context.Context
+	cancel      context.CancelCauseFunc
+	// Each of these is closed once: the guest is ready for commands, or never
+	// will be; the authority has run out; the lease has ended; its authority
+	// and quota are gone; it has its receipt.
+	begun, unauthorised, ending, revoked, finished chan struct{}
+	next                                           appointment
+
+	// tightening is held while the policy changes, and is taken before saving.
+	tightening sync.Mutex
+	// saving is held from reading the record until it is stored, and is taken before mu.
+	saving sync.Mutex
+	// mu guards all below, and is never held while waiting.
+	mu sync.Mutex
+	// record.Lease is replaced and never changed, so it may be read after unlocking.
+	record              store.Record
+	expires, lastActive time.Time
+	busy                int
+	authorityOver       bool
+	endedBy             string
+	values              map[any]any
+}
+
+func newLive(ctx context.Context, s *Service, id string, claim *reset.Claim) *Live {
+	l := &Live{
+		service: s, id: id, claim: claim, instance: claim.Instance.Current(), earned: claim.Instance.Earned(),
+		traced: trace.ContextWithSpan(context.Background(), trace.SpanFromContext(ctx)),
+		begun:  make(chan struct{}), unauthorised: make(chan struct{}),
+		ending: make(chan struct{}), revoked: make(chan struct{}), finished: make(chan struct{}),
+	}
+	l.ctx, l.cancel = context.WithCancelCause(l.traced)
+	return l
+}
+
+// start sets a stored lease going.
+func (s *Service) start(l *Live) *api.Lease {
+	lease := l.record.Lease
+	trace.SpanFromContext(l.traced).SetAttributes(
+		attribute.String("warmpool.lease", l.id), attribute.String("warmpool.incarnation", l.instance.ID))
+	s.metrics.active.WithLabelValues(lease.GetContract().GetTemplate()).Inc()
+	s.mu.Lock()
+	s.leases[l.id] = l
+	closing := s.closing.Err() != nil
+	s.mu.Unlock()
+	if closing {
+		l.end(api.EndShutdown, "", "")
+	}
+	l.review()
+	s.work.Go(l.run)
+	return lease
+}
+
+// Live returns the caller's active lease, once its guest is ready for commands.
+func (s *Service) Live(ctx context.Context, id string) (*Live, error) {
+	l, err := s.active(ctx, id)
+	if err != nil {
+		return nil, err
+	}
+	if !callerOf(ctx).owns(l.current().Lease) {
+		return nil, leaseNotFound(id)
+	}
+	select {
+	case <-l.begun:
+	case <-l.ending:
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	return l, l.check()
+}
+
+// ID is the lease's.
+func (l *Live) ID() string { return l.id }
+
+// Guest is the connection to the lease's guest. An instance that is reset in
+// place keeps it, so use it only while Busy, with contexts that end with Context.
+func (l *Live) Guest() *guest.Conn { return l.instance.Guest }
+
+// Template is the version that the lease's instance was made from.
+func (l *Live) Template() *template.Template { return l.instance.Template }
+
+// Context ends with the lease, once it is revoked, with a cause that says why in the API's words.
+func (l *Live) Context() context.Context { return l.ctx }
+
+// Busy keeps the lease from being idle until done is called, which may be repeated.
+func (l *Live) Busy() (done func()) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.busy++
+	return sync.OnceFunc(func() {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.busy--
+		l.lastActive = l.service.clock.Now()
+	})
+}
+
+// Value returns what the lease holds under key, which create makes the first time. create must not call l.
+func (l *Live) Value(key any, create func() any) any {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.values[key] == nil {
+		if l.values == nil {
+			l.values = map[any]any{}
+		}
+		l.values[key] = create()
+	}
+	return l.values[key]
+}
+
+func (l *Live) current() store.Record {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.record
+}
+
+// edit changes the lease in memory.
+func (l *Live) edit(change func(*api.Lease)) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.editLocked(change)
+}
+
+func (l *Live) editLocked(change func(*api.Lease)) {
+	l.record.Lease = proto.CloneOf(l.record.Lease)
+	change(l.record.Lease)
+}
+
+// save stores the lease as it now is.
+func (l *Live) save(event *api.AuditEvent) error {
+	l.saving.Lock()
+	defer l.saving.Unlock()
+	return l.service.config.Store.Update(l.traced, l.current(), event)
+}
+
+func (l *Live) event(action, keyID, detail string) *api.AuditEvent {
+	return &api.AuditEvent{
+		Time: timestamppb.New(l.service.clock.Now()), Action: action, KeyId: keyID, Detail: detail,
+		Lease: l.id, Tenant: l.current().Lease.GetContract().GetTenant(),
+	}
+}
+
+// check is nil only while the lease is active. It does not wait for the expiry loop to see that its time is up.
+func (l *Live) check() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.checkLocked()
+}
+
+func (l *Live) checkLocked() error {
+	now := l.service.clock.Now()
+	if at, reason := l.dueLocked(now); !now.Before(at) {
+		l.endLocked(reason, "", "")
+	}
+	if lease := l.record.Lease; lease.GetState() != api.StateActive {
+		return leaseEnded(lease)
+	}
+	return nil
+}
+
+// dueLocked is the earliest that the lease could end by itself, and why it would.
+func (l *Live) dueLocked(now time.Time) (time.Time, string) {
+	idleSince := l.lastActive
+	if l.busy > 0 {
+		idleSince = now
+	}
+	if idle := idleSince.Add(l.limits.IdleTimeout); l.limits.IdleTimeout > 0 && idle.Before(l.expires) {
+		return idle, api.EndIdle
+	}
+	if l.expires.Before(l.deadline()) {
+		return l.expires, api.EndExpired
+	}
+	return l.deadline(), api.EndDeadline
+}
+
+func (l *Live) deadline() time.Time { return l.acquired.Add(l.limits.MaxLifetime) }
+
+// review ends the lease or its authority if their time is up, and schedules the next look.
+func (l *Live) review() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.checkLocked() != nil {
+		return
+	}
+	now := l.service.clock.Now()
+	next, _ := l.dueLocked(now)
+	switch until := l.acquired.Add(l.limits.Authority); {
+	case l.authorityOver:
+	case !now.Before(until):
+		l.authorityOver = true
+		close(l.unauthorised)
+	case until.Before(next):
+		next = until
+	}
+	l.service.schedule.by(l, next)
+}
+
+// end has the lease end for this reason, unless it has for another. keyID is who asked, if anyone did.
+func (l *Live) end(reason, detail, keyID string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.endLocked(reason, detail, keyID)
+}
+
+func (l *Live) endLocked(reason, detail, keyID string) {
+	if l.record.Lease.GetState() != api.StateActive {
+		return
+	}
+	l.record.SeenAt, l.endedBy = l.service.clock.Now(), keyID
+	l.editLocked(func(lease *api.Lease) {
+		lease.State, lease.EndReason, lease.EndDetail = api.StateEnding, reason, detail
+		lease.EndedAt = timestamppb.New(l.record.SeenAt)
+	})
+	l.service.schedule.remove(l)
+	close(l.ending)
+}
+
+// Renew implements api.LeaseServiceHandler.
+func (s *Service) Renew(ctx context.Context, request *api.RenewRequest) (*api.RenewResponse, error) {
+	l, err := s.active(ctx, request.GetLease())
+	if err != nil {
+		return nil, err
+	}
+	ttl, err := shortened("ttl", request.GetTtl(), 0)
+	if err != nil {
+		return nil, err
+	}
+	if ttl == 0 {
+		ttl = l.limits.TTL
+	}
+	if err := l.renew(ctx, ttl); err != nil {
+		return nil, err
+	}
+	l.review()
+	return &api.RenewResponse{Lease: s.shown(l.current().Lease)}, nil
+}
+
+// renew stores the new expiry before it counts, and then looks again whether the lease is active.
+func (l *Live) renew(ctx context.Context, ttl time.Duration) error {
+	l.saving.Lock()
+	defer l.saving.Unlock()
+	now := l.service.clock.Now()
+	expires := now.Add(min(ttl, l.deadline().Sub(now)))
+	move := func(lease *api.Lease) { lease.ExpiresAt = timestamppb.New(expires) }
+	record := l.current()
+	if record.Lease.GetState() != api.StateActive {
+		return leaseEnded(record.Lease)
+	}
+	record.Lease, record.SeenAt = proto.CloneOf(record.Lease), now
+	move(record.Lease)
+	if err := l.service.config.Store.Update(ctx, record, nil); err != nil {
+		return l.service.unrecorded(ctx, err)
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if err := l.checkLocked(); err != nil {
+		return err
+	}
+	l.expires, l.record.SeenAt = expires, now
+	l.editLocked(move)
+	return nil
+}

@@ -1,0 +1,39 @@
+package service
+
+import (
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+)
+
+// metrics are labelled only by configured templates and by the API's own words.
+type metrics struct {
+	acquireSeconds                         *prometheus.HistogramVec
+	acquires, ended, leaseSeconds, outputs *prometheus.CounterVec
+	active                                 *prometheus.GaugeVec
+	recordFailures                         prometheus.Counter
+}
+
+func newMetrics(registerer prometheus.Registerer) metrics {
+	factory := promauto.With(registerer)
+	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
+		return factory.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
+	}
+	return metrics{
+		acquireSeconds: factory.NewHistogramVec(prometheus.HistogramOpts{
+			Name:    "warmpool_acquire_duration_seconds",
+			Help:    "Time from an acquire's arrival to its stored lease, waiting included.",
+			Buckets: []float64{.0005, .001, .002, .005, .01, .025, .05, .1, .15, .2, .3, .5, 1, 2.5, 5, 10, 30},
+		}, []string{"template"}),
+		acquires: counter("warmpool_acquires_total",
+			"Acquires, by result: leased, repeated, cancelled, or the reason of the error.", "template", "result"),
+		ended:        counter("warmpool_leases_ended_total", "Leases that ended, by reason.", "template", "reason"),
+		leaseSeconds: counter("warmpool_lease_seconds_total", "How long the leases that ended were held.", "template"),
+		outputs:      counter("warmpool_outputs_total", "Declared outputs, by their final state.", "template", "state"),
+		active: factory.NewGaugeVec(prometheus.GaugeOpts{
+			Name: "warmpool_active_leases", Help: "Leases that have not ended.",
+		}, []string{"template"}),
+		recordFailures: factory.NewCounter(prometheus.CounterOpts{
+			Name: "warmpool_record_failures_total", Help: "Writes that the store refused.",
+		}),
+	}
+}

@@ -1,0 +1,174 @@
+package service
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"strconv"
+	"time"
+
+	"go.opentelemetry.io/otel/codes"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/outputs"
+	"github.com/warmpool/warmpool/pool/guest/wire"
+)
+
+const (
+	// collectHang bounds one round over a lease's outputs, against a guest that trickles.
+	collectHang = 30 * time.Minute
+	removeHang  = time.Minute
+)
+
+// outputFolder is made of names that the service checked or chose.
+func outputFolder(lease *api.Lease) string {
+	return lease.GetContract().GetTenant() + "/" + lease.GetId()
+}
+
+func (s *Service) removeOutputs(ctx context.Context, lease *api.Lease) error {
+	ctx, cancel := context.WithTimeout(ctx, removeHang)
+	defer cancel()
+	if err := s.config.Outputs.RemoveAll(ctx, outputFolder(lease)); err != nil {
+		return fmt.Errorf("the outputs of %s: %w", lease.GetId(), err)
+	}
+	return nil
+}
+
+// collectOutputs holds the instance until each output has a final state, which the lease shows as it goes.
+func (l *Live) collectOutputs() {
+	s := l.service
+	if len(l.current().Lease.GetOutputs()) == 0 {
+		return
+	}
+	ctx, span := s.config.Tracer.Start(l.traced, "outputs")
+	defer span.End()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(s.patience, cancel)()
+
+	var heldUntil time.Time
+	for pause := retries(); !l.collectRound(ctx); {
+		if heldUntil.IsZero() {
+			heldUntil = s.clock.Now().Add(s.config.OutputHold)
+		}
+		left := s.clock.Until(heldUntil)
+		l.editRetrying(func(output *api.Output) { output.HeldUntil = timestamppb.New(heldUntil) })
+		if left <= 0 || !l.instance.Alive() || !s.sleep(ctx, min(pause.NextBackOff(), left)) {
+			l.editRetrying(func(output *api.Output) { output.State, output.HeldUntil = api.OutputFailed, nil })
+			break
+		}
+	}
+	lease := l.current().Lease
+	for _, output := range lease.GetOutputs() {
+		s.metrics.outputs.WithLabelValues(lease.GetContract().GetTemplate(), output.GetState()).Inc()
+		if output.GetState() == api.OutputFailed {
+			span.SetStatus(codes.Error, "an output was lost")
+			s.log.ErrorContext(ctx, "output lost", "lease", l.id, "path", output.GetPath(), "error", output.GetError())
+		}
+	}
+}
+
+func (l *Live) editRetrying(change func(*api.Output)) {
+	l.edit(func(lease *api.Lease) {
+		for _, output := range lease.GetOutputs() {
+			if output.GetState() == api.OutputRetrying {
+				change(output)
+			}
+		}
+	})
+	if err := l.save(nil); err != nil {
+		l.service.recordFailed(l.traced, err)
+	}
+}
+
+// collectRound tries every output that has no final state, and reports whether all have one now.
+func (l *Live) collectRound(ctx context.Context) (settled bool) {
+	s, lease := l.service, l.current().Lease
+	ctx, cancel := context.WithTimeout(ctx, collectHang)
+	defer cancel()
+	room := s.config.MaxOutputBytes
+	for _, output := range lease.GetOutputs() {
+		room -= int64(output.GetSizeBytes())
+	}
+	settled = true
+	for i, output := range lease.GetOutputs() {
+		if state := output.GetState(); state != api.OutputDeclared && state != api.OutputRetrying {
+			continue
+		}
+		name := outputFolder(lease) + "/" + strconv.Itoa(i)
+		object, err := outputs.Collect(ctx, l.instance.Guest, output.GetPath(), s.config.Outputs, name, room)
+		result := &api.Output{Path: output.GetPath(), State: api.OutputRetrying, HeldUntil: output.GetHeldUntil()}
+		switch {
+		case err == nil:
+			room -= object.Size
+			result.State, result.Location = api.OutputStored, name
+			result.Format, result.SizeBytes, result.Digest = object.Format, uint64(object.Size), object.Digest
+		case errors.Is(err, outputs.ErrMissing):
+			result.State, result.Error = api.OutputMissing, err.Error()
+		case errors.Is(err, outputs.ErrUnfit):
+			result.State, result.Error = api.OutputFailed, wire.Printable(err.Error())
+		case errors.Is(err, outputs.ErrStore):
+			s.log.WarnContext(ctx, "output not stored", "lease", l.id, "error", err)
+			result.Error = outputs.ErrStore.Error() + "; the service's log says why"
+		default:
+			result.Error = "the guest did not give it: " + wire.Printable(err.Error())
+		}
+		if result.GetState() == api.OutputRetrying {
+			settled = false
+		} else {
+			result.HeldUntil = nil
+		}
+		l.edit(func(lease *api.Lease) { lease.Outputs[i] = result })
+	}
+	if settled {
+		// A service that dies in the reset must still know of them.
+		if err := l.save(nil); err != nil {
+			s.recordFailed(ctx, err)
+		}
+	}
+	return settled
+}
+
+func (s *Service) serveOutput(w http.ResponseWriter, r *http.Request) {
+	output, err := s.storedOutput(r.Context(), r.PathValue("lease"), r.PathValue("number"))
+	if err != nil {
+		s.WriteError(w, r, err)
+		return
+	}
+	content, err := s.config.Outputs.Open(r.Context(), output.GetLocation())
+	if err != nil {
+		s.WriteError(w, r, err)
+		return
+	}
+	defer content.Close()
+	// These are a guest's bytes, which no browser may take for a page.
+	w.Header().Set("Content-Type", "application/octet-stream")
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	w.Header().Set("ETag", strconv.Quote(output.GetDigest()))
+	http.ServeContent(w, r, "", time.Time{}, content)
+}
+
+func (s *Service) storedOutput(ctx context.Context, id, number string) (*api.Output, error) {
+	record, err := s.finished(ctx, id)
+	if err != nil {
+		return nil, err
+	}
+	if !callerOf(ctx).owns(record.Lease) {
+		return nil, leaseNotFound(id)
+	}
+	declared := record.Lease.GetOutputs()
+	i, err := strconv.Atoi(number)
+	if err != nil || i < 0 || i >= len(declared) {
+		return nil, api.Errorf(api.ReasonNotFound, "lease %s has no output %.20q: it declared %d, numbered from 0", id, number, len(declared))
+	}
+	switch output := declared[i]; output.GetState() {
+	case api.OutputStored:
+		return output, nil
+	case api.OutputMissing:
+		return nil, api.Errorf(api.ReasonNotFound, "the lease left nothing at %s", output.GetPath())
+	default:
+		return nil, api.Errorf(api.ReasonOutputsFailed, "%s was not collected: %s", output.GetPath(), output.GetError())
+	}
+}

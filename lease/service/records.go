@@ -1,0 +1,119 @@
+package service
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/store"
+	"github.com/warmpool/warmpool/proofs/receipt"
+)
+
+const pruneEvery = time.Minute
+
+// endLost gives a receipt to every lease that the last run left without one.
+func (s *Service) endLost(ctx context.Context) error {
+	for _, state := range []string{api.StateActive, api.StateEnding} {
+		for {
+			leases, err := s.config.Store.List(ctx, store.Filter{State: state, Limit: maxPage})
+			if err != nil {
+				return err
+			}
+			if len(leases) == 0 {
+				break
+			}
+			for _, lease := range leases {
+				if err := s.endOneLost(ctx, lease.GetId()); err != nil {
+					return fmt.Errorf("%s: %w", lease.GetId(), err)
+				}
+			}
+		}
+	}
+	return nil
+}
+
+// endOneLost claims only what is known: no time of ending, no revocation, no
+// rung and no proof. The lease is billed up to its last record.
+func (s *Service) endOneLost(ctx context.Context, id string) error {
+	record, err := s.config.Store.Get(ctx, id)
+	if err != nil {
+		return err
+	}
+	lease, now := record.Lease, s.clock.Now()
+	if lease.GetState() == api.StateActive {
+		lease.EndReason, lease.EndedAt = api.EndLost, timestamppb.New(now)
+		lease.EndDetail = "the service died; it last recorded the lease at " + record.SeenAt.UTC().Format(time.RFC3339)
+	}
+	lease.State = api.StateEnded
+	for _, output := range lease.GetOutputs() {
+		if state := output.GetState(); state == api.OutputDeclared || state == api.OutputRetrying {
+			output.State, output.Error, output.HeldUntil = api.OutputFailed, "the service died before it was collected", nil
+		}
+	}
+
+	r := receiptOf(lease)
+	r.Chain = receipt.FirstLink(lease.GetInstance())
+	r.Cleanup = receipt.Cleanup{
+		Attempt:    receipt.Attempt{Rungs: []receipt.Rung{}, Proofs: receipt.Proofs{}, Error: "the service died, so no reset was recorded"},
+		ReusableBy: receipt.ReuseNone, Destruction: s.config.Leftovers(lease.GetInstance()),
+	}
+	signed, err := receipt.Sign(s.config.SigningKey, r)
+	if err != nil {
+		return err
+	}
+	retention, err := time.ParseDuration(lease.GetContract().GetLifetimes().GetRetention())
+	if err != nil {
+		return err
+	}
+	record.Receipt, record.RetainUntil = signed.Envelope, now.Add(retention)
+	tenant := lease.GetContract().GetTenant()
+	s.log.WarnContext(ctx, "lease outlived its service", "lease", id, "tenant", tenant)
+	s.metrics.ended.WithLabelValues("", api.EndLost).Inc()
+	return s.config.Store.Update(ctx, record, &api.AuditEvent{Time: timestamppb.New(now), Action: "lease.lost", Tenant: tenant, Lease: id})
+}
+
+func (s *Service) keepPruned(ctx context.Context) {
+	ticker := s.clock.NewTicker(pruneEvery)
+	defer ticker.Stop()
+	for {
+		if err := s.prune(ctx); err != nil && ctx.Err() == nil {
+			s.log.ErrorContext(ctx, "old records not removed", "error", err)
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticker.Chan():
+		}
+	}
+}
+
+// prune removes a record only after its outputs, so that none is ever forgotten.
+func (s *Service) prune(ctx context.Context) error {
+	for {
+		now := s.clock.Now()
+		leases, err := s.config.Store.Prunable(ctx, now, s.config.MaxRecordBytes)
+		if err != nil {
+			return err
+		}
+		var ids []string
+		var failed error
+		for _, lease := range leases {
+			if len(lease.GetOutputs()) > 0 {
+				if failed != nil {
+					continue
+				}
+				if failed = s.removeOutputs(ctx, lease); failed != nil {
+					continue
+				}
+			}
+			ids = append(ids, lease.GetId())
+		}
+		if err := s.config.Store.Prune(ctx, now, ids); err != nil || len(ids) == 0 {
+			return errors.Join(failed, err)
+		}
+	}
+}
