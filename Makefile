@@ -16,7 +16,7 @@ GENERATORS := github.com/bufbuild/buf/cmd/buf@v1.75.0 \
 	connectrpc.com/connect/cmd/protoc-gen-connect-go@v1.21.1
 
 # The packages whose tests need root, as a regular expression.
-ROOT_TESTS := /pool/driver/oci$$
+ROOT_TESTS := /pool/driver/(cgroup|firecracker|oci)$$
 TESTFLAGS ?= -race -timeout 10m
 
 CMD ?= echo "hello from $$(hostname), on Linux $$(uname -r)"; echo residue > /tmp/note
@@ -34,7 +34,7 @@ help: ## List the targets
 build: toolchain ## Write bin/warmpool and bin/warmpool-agent
 	@echo "==> Building bin/warmpool and bin/warmpool-agent" >&2
 	@CGO_ENABLED=0 go build -o bin/ ./cmd/warmpool
-	@CGO_ENABLED=0 GOOS=linux GOARCH=amd64 go build -ldflags='-s -w' -o bin/ ./cmd/warmpool-agent
+	@GOOS=linux GOARCH=amd64 go build -trimpath -ldflags=-s -o bin/ ./cmd/warmpool-agent
 
 run: guests ## Run CMD='…' in a leased microVM, and show the reset and the proofs
 	@bin/warmpool run --explain -- sh -c "$$CMD"

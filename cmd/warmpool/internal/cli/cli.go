@@ -38,7 +38,7 @@ type statusPasser interface{ passesStatus() }
 
 // Main runs one command and returns the process's exit status.
 func Main(args []string) int {
-	ctx, stop := untilSignal()
+	ctx, stop := untilSignal(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 	defer stop()
 	con := &console{stdin: os.Stdin, stdout: os.Stdout, stderr: os.Stderr}
 	parser := kong.Must(&commands{},
@@ -48,7 +48,7 @@ func Main(args []string) int {
 		kong.KindMapper(reflect.String, verbatim(func(text string) (string, error) { return text, nil })),
 		kong.TypeMapper(reflect.TypeFor[time.Duration](), verbatim(units.ParseDuration)),
 		kong.Vars{"version": version()},
-		kong.BindFor(ctx), kong.Bind(con))
+		kong.BindFor(ctx), kong.Bind(con), kong.BindSingletonProvider(con.client))
 	if len(args) == 0 || args[0] == "help" {
 		args = append(args[min(1, len(args)):], "--help")
 	}
@@ -70,7 +70,7 @@ func Main(args []string) int {
 	if signal, ok := interrupted(ctx); ok {
 		return 128 + int(signal)
 	}
-	con.say("%s", explain(err))
+	con.say("%s", err)
 	return failureStatus(parsed, exitFailed)
 }
 
@@ -115,11 +115,15 @@ type signalError struct{ signal syscall.Signal }
 
 func (e signalError) Error() string { return e.signal.String() }
 
-// untilSignal returns a context that SIGINT or SIGTERM ends. A second signal ends the process.
-func untilSignal() (context.Context, func()) {
-	ctx, cancel := context.WithCancelCause(context.Background())
+// untilSignal returns a context that one of these signals ends. A second signal ends the process.
+func untilSignal(ctx context.Context, endings ...os.Signal) (context.Context, func()) {
+	ctx, cancel := context.WithCancelCause(ctx)
 	signals := make(chan os.Signal, 1)
-	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM)
+	for _, ending := range endings {
+		if ending != syscall.SIGHUP || !signal.Ignored(ending) { // as under nohup
+			signal.Notify(signals, ending)
+		}
+	}
 	go func() {
 		defer signal.Stop(signals)
 		select {

@@ -3,17 +3,17 @@ package cli
 import (
 	"bytes"
 	"encoding/json"
-	"errors"
 	"fmt"
+	"io"
 	"os"
 	"strings"
 	"text/tabwriter"
 	"unicode"
 	"unicode/utf16"
 
-	"connectrpc.com/connect"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/warmpool/warmpool/lease"
 	"github.com/warmpool/warmpool/lease/api"
 )
 
@@ -22,9 +22,34 @@ type console struct {
 	stdin, stdout, stderr *os.File
 }
 
+// client finds the service: WARMPOOL_URL, or the one that runs from the state folder.
+func (*console) client() (*lease.Client, error) { return lease.New(lease.Config{}) }
+
 // report gives --json to the command that embeds it.
 type report struct {
 	JSON bool `name:"json" help:"Print JSON."`
+}
+
+// printTable prints rows, or with --json the whole reply.
+func (r report) printTable(con *console, reply any, rows *table) error {
+	if r.JSON {
+		return con.printJSON(reply)
+	}
+	return rows.print(con.stdout)
+}
+
+// printValue prints one value alone, for a script to capture, or with --json the whole reply.
+func (r report) printValue(con *console, reply any, value string) error {
+	if r.JSON {
+		return con.printJSON(reply)
+	}
+	return con.println(value)
+}
+
+// println writes one printable line to standard output.
+func (c *console) println(words ...string) error {
+	_, err := fmt.Fprintln(c.stdout, printable(strings.Join(words, " ")))
+	return err
 }
 
 // say writes a message of our own to standard error.
@@ -34,6 +59,36 @@ func (c *console) say(format string, args ...any) {
 		lines[i] = printable(line)
 	}
 	_, _ = fmt.Fprintln(c.stderr, "warmpool:", strings.Join(lines, "\n  "))
+}
+
+// warn says what went wrong, if anything did, where that must not change the exit status.
+func (c *console) warn(err error) {
+	if err != nil {
+		c.say("%s", err)
+	}
+}
+
+// open opens a file that the user named, where "-" is standard input.
+func (c *console) open(path string) (*os.File, error) {
+	if path == "-" {
+		return c.stdin, nil
+	}
+	return os.Open(path)
+}
+
+// readSmall reads a key or a secret, as open names it.
+func (c *console) readSmall(path string) ([]byte, error) {
+	const largest = 64 << 10
+	file, err := c.open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	text, err := io.ReadAll(io.LimitReader(file, largest+1))
+	if len(text) > largest {
+		return nil, fmt.Errorf("%s is larger than 64 KiB, which no key or secret is", file.Name())
+	}
+	return text, err
 }
 
 // printJSON writes a value, or an API message as the service spells it, to standard output.
@@ -115,12 +170,4 @@ func (t *table) print(to *os.File) error {
 	}
 	_, err := aligned.WriteTo(to)
 	return err
-}
-
-// explain words an error for a person, without the protocol's status code.
-func explain(err error) string {
-	if failure, ok := errors.AsType[*connect.Error](err); ok && failure.Message() != "" {
-		return strings.Replace(err.Error(), failure.Error(), failure.Message(), 1)
-	}
-	return err.Error()
 }

@@ -10,11 +10,8 @@ type versionCmd struct{ report }
 
 func (c *versionCmd) Run(con *console) error {
 	platform := runtime.GOOS + "/" + runtime.GOARCH
-	if c.JSON {
-		return con.printJSON(map[string]string{"version": version(), "go": runtime.Version(), "platform": platform})
-	}
-	_, err := fmt.Fprintln(con.stdout, "warmpool", version(), runtime.Version(), platform)
-	return err
+	return c.printValue(con, map[string]string{"version": version(), "go": runtime.Version(), "platform": platform},
+		fmt.Sprintf("warmpool %s %s %s", version(), runtime.Version(), platform))
 }
 
 // version is the module's, which Go takes from the repository's tags.

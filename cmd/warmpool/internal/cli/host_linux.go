@@ -1,0 +1,162 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/warmpool/warmpool/cmd/warmpool/internal/config"
+	"github.com/warmpool/warmpool/cmd/warmpool/internal/host"
+	"github.com/warmpool/warmpool/cmd/warmpool/internal/serve"
+	"github.com/warmpool/warmpool/lease"
+	"github.com/warmpool/warmpool/pool/template/kernel"
+)
+
+// load reads the configuration under the flags. listen may be empty.
+func (f *hostFlags) load(listen string) (*config.Config, error) {
+	c, err := config.Load(f.Config)
+	if err != nil {
+		return nil, err
+	}
+	return c, c.Override(listen, f.Driver)
+}
+
+// oneShot opens this machine for a command that starts guests of its own, from one of the templates.
+func (f *hostFlags) oneShot(con *console, template string) (*host.Host, error) {
+	c, err := f.load("")
+	if err == nil {
+		err = c.Only(template)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return host.Open(c, host.Options{OneShot: true, Progress: con.progress()})
+}
+
+// embed starts a pool of one instance, and returns its client and how to end it.
+func (f *hostFlags) embed(ctx context.Context, con *console, template string) (*lease.Client, func() error, error) {
+	h, err := f.oneShot(con, template)
+	if err != nil {
+		return nil, nil, err
+	}
+	t := h.Config.Templates[template]
+	t.Warm = config.Warm{Min: 1, Max: 1}
+	h.Config.Templates[template] = t
+	return startPool(ctx, h)
+}
+
+// startPool serves a host's templates from a state folder that ends with it, and returns once they are warm.
+func startPool(ctx context.Context, h *host.Host) (client *lease.Client, stop func() error, err error) {
+	scratch, err := h.Scratch(ctx)
+	if err != nil {
+		return nil, nil, err
+	}
+	// The file's address and outputs are those of the service that it describes.
+	c := h.Config
+	c.Listen, c.URL, c.TLS, c.Outputs.To = "127.0.0.1:0", "", config.TLS{}, ""
+	server, err := serve.Start(ctx, h, serve.Options{StateDir: scratch.Dir, Console: slog.DiscardHandler, Version: version()})
+	if err != nil {
+		return nil, nil, errors.Join(err, scratch.Remove(ctx))
+	}
+	key, err := server.Node.AdminKey()
+	if err == nil {
+		err = server.Node.WaitReady(ctx)
+	}
+	if err == nil {
+		client, err = lease.New(lease.Config{URL: server.LocalURL, Key: key})
+	}
+	if err != nil {
+		return nil, nil, errors.Join(err, server.Close(), scratch.Remove(ctx))
+	}
+	return client, func() error {
+		client.Close()
+		return errors.Join(server.Close(), scratch.Remove(ctx))
+	}, nil
+}
+
+// progress is a writer whose lines, a guest's among them, are said.
+func (c *console) progress() io.Writer { return progressWriter{c} }
+
+type progressWriter struct{ con *console }
+
+func (w progressWriter) Write(text []byte) (int, error) {
+	for line := range strings.Lines(string(text)) {
+		w.con.say("%s", strings.TrimSpace(line))
+	}
+	return len(text), nil
+}
+
+type setupCmd struct {
+	hostFlags
+	report
+}
+
+func (c *setupCmd) Run(ctx context.Context, con *console) error {
+	configuration, err := c.load("")
+	if err != nil {
+		return err
+	}
+	h, err := host.Open(configuration, host.Options{OneShot: true, Progress: con.progress()})
+	if err != nil {
+		return err
+	}
+	if configuration.Kernel.Image == "" {
+		if _, err := kernel.Install(ctx, h.CacheDir, con.progress()); err != nil {
+			return err
+		}
+	}
+	k, err := h.Kernel()
+	if err != nil {
+		return err
+	}
+	d, err := h.Driver(ctx, cmp.Or(c.Driver, config.DriverAuto))
+	if err != nil {
+		return err
+	}
+	rows := newTable("kernel", k.Release)
+	rows.row("driver", d.Info().Name)
+	rows.row("cache", h.CacheDir)
+	return c.printTable(con, map[string]string{"kernel": k.Release, "driver": d.Info().Name, "cache": h.CacheDir}, rows)
+}
+
+type configCmd struct {
+	hostFlags
+	Check bool `help:"Also open its drivers and kernel on this machine, as serve would."`
+	report
+}
+
+func (c *configCmd) Run(ctx context.Context, con *console) error {
+	configuration, err := c.load("")
+	if err != nil {
+		return err
+	}
+	if c.Check {
+		h, err := host.Open(configuration, host.Options{Progress: con.progress()})
+		if err == nil {
+			_, err = serve.Resolve(ctx, h)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	var text strings.Builder
+	encoder := yaml.NewEncoder(&text)
+	encoder.SetIndent(2)
+	if err := errors.Join(encoder.Encode(configuration), encoder.Close()); err != nil {
+		return err
+	}
+	if !c.JSON {
+		_, err := con.stdout.WriteString(text.String())
+		return err
+	}
+	var plain any
+	if err := yaml.Unmarshal([]byte(text.String()), &plain); err != nil {
+		return err
+	}
+	return con.printJSON(plain)
+}

@@ -1,0 +1,86 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"sync"
+	"syscall"
+
+	"github.com/warmpool/warmpool/cmd/warmpool/internal/host"
+	"github.com/warmpool/warmpool/cmd/warmpool/internal/serve"
+	"github.com/warmpool/warmpool/lease"
+)
+
+type serveCmd struct {
+	hostFlags
+	Listen    string     `placeholder:"ADDR" help:"Where to listen, in place of the configuration's (127.0.0.1:7420)."`
+	LogLevel  slog.Level `default:"info" help:"debug, info, warn or error."`
+	LogFormat string     `default:"text" enum:"text,json" help:"text or json."`
+}
+
+func (c *serveCmd) Run(ctx context.Context, con *console) (err error) {
+	reloads := make(chan os.Signal, 1)
+	signal.Notify(reloads, syscall.SIGHUP)
+	// A log reader that goes away must not take the leases with it.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+
+	var logs slog.Handler = slog.NewTextHandler(con.stderr, &slog.HandlerOptions{Level: c.LogLevel})
+	if c.LogFormat == "json" {
+		logs = slog.NewJSONHandler(con.stderr, &slog.HandlerOptions{Level: c.LogLevel})
+	}
+	h, err := c.open(logs)
+	if err != nil {
+		return err
+	}
+	server, err := serve.Start(ctx, h, serve.Options{StateDir: lease.StateDir(), Console: logs, Version: version()})
+	if _, stopped := interrupted(ctx); stopped && err != nil {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	log := server.Logger
+	log.InfoContext(ctx, "listening", "url", server.URL, "admin_key", filepath.Join(lease.StateDir(), lease.KeyFile), "version", version())
+	defer func() { err = errors.Join(err, server.Close()) }()
+
+	warming, stopWarming := context.WithCancel(ctx)
+	var watcher sync.WaitGroup
+	watcher.Go(func() {
+		if server.Node.WaitReady(warming) == nil {
+			log.InfoContext(ctx, "ready: try `warmpool run -- uname -a`")
+		}
+	})
+	defer watcher.Wait()
+	defer stopWarming()
+
+	for {
+		select {
+		case <-ctx.Done():
+			log.InfoContext(ctx, "stopping: every lease ends now", "cause", context.Cause(ctx))
+			return nil
+		case err := <-server.Failed():
+			return err
+		case <-reloads:
+			h, err := c.open(logs)
+			if err == nil {
+				err = server.Reload(ctx, h)
+			}
+			if err != nil {
+				log.ErrorContext(ctx, "not reloaded: the old configuration still serves", "error", err)
+			} else {
+				log.InfoContext(ctx, "reloaded")
+			}
+		}
+	}
+}
+
+func (c *serveCmd) open(logs slog.Handler) (*host.Host, error) {
+	configuration, err := c.load(c.Listen)
+	if err != nil {
+		return nil, err
+	}
+	return host.Open(configuration, host.Options{Progress: slog.NewLogLogger(logs, slog.LevelInfo).Writer()})
+}

@@ -1,0 +1,124 @@
+package serve
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/warmpool/warmpool/cmd/warmpool/internal/config"
+	"github.com/warmpool/warmpool/lease"
+)
+
+// front is the service's listeners. The main one speaks HTTP/1.1 and HTTP/2, in the clear or over TLS.
+type front struct {
+	// url is the main listener's. localURL is plain and on loopback, so that the
+	// operator's CLI works whatever names the certificate has.
+	url, localURL string
+
+	listeners   []net.Listener
+	certificate atomic.Pointer[tls.Certificate]
+}
+
+func listen(ctx context.Context, c *config.Config) (*front, error) {
+	f := &front{}
+	if err := f.loadCertificate(c); err != nil {
+		return nil, err
+	}
+	main, err := new(net.ListenConfig).Listen(ctx, "tcp", c.Listen)
+	if errors.Is(err, syscall.EADDRINUSE) {
+		return nil, fmt.Errorf("%s is in use: stop what listens there, or choose another address with --listen", c.Listen)
+	} else if err != nil {
+		return nil, err
+	}
+	address := main.Addr().(*net.TCPAddr)
+	f.url = "http://" + address.String()
+	if c.TLS.Cert != "" {
+		f.url = "https://" + address.String()
+		main = tls.NewListener(main, &tls.Config{
+			NextProtos:     []string{"h2", "http/1.1"},
+			GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return f.certificate.Load(), nil },
+		})
+	}
+	f.listeners = append(f.listeners, main)
+
+	switch {
+	case c.TLS.Cert == "" && address.IP.IsLoopback():
+		f.localURL = f.url
+	case c.TLS.Cert == "" && address.IP.IsUnspecified():
+		f.localURL = fmt.Sprint("http://127.0.0.1:", address.Port)
+	default:
+		local, err := new(net.ListenConfig).Listen(ctx, "tcp", "127.0.0.1:0")
+		if err != nil {
+			return nil, errors.Join(err, main.Close())
+		}
+		f.listeners, f.localURL = append(f.listeners, local), "http://"+local.Addr().String()
+	}
+	return f, nil
+}
+
+// loadCertificate gives new connections the certificate that is now on disk.
+func (f *front) loadCertificate(c *config.Config) error {
+	if c.TLS.Cert == "" {
+		return nil
+	}
+	certificate, err := tls.LoadX509KeyPair(string(c.TLS.Cert), string(c.TLS.Key))
+	if err != nil {
+		return c.Errorf("tls", "cert and key must be a pair, in PEM: %w", err)
+	}
+	f.certificate.Store(&certificate)
+	return nil
+}
+
+func (f *front) close() {
+	for _, listener := range f.listeners {
+		_ = listener.Close() // The server has closed those that it served.
+	}
+}
+
+// newHTTPServer sets no deadline on bodies: commands and transfers last as long as they need.
+func newHTTPServer(handler http.Handler, logger *slog.Logger) *http.Server {
+	var protocols http.Protocols
+	protocols.SetHTTP1(true)
+	protocols.SetHTTP2(true)
+	protocols.SetUnencryptedHTTP2(true)
+	return &http.Server{
+		Handler: handler, Protocols: &protocols,
+		ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,
+		ErrorLog: slog.NewLogLogger(logger.Handler(), slog.LevelDebug),
+	}
+}
+
+// announce tells clients on this machine where the service of stateDir listens.
+// The file is locked while the service lives, which tells it from a dead one's.
+func announce(stateDir, url string) (withdraw func() error, err error) {
+	path := filepath.Join(stateDir, lease.URLFile)
+	file, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	_, err = fmt.Fprintln(file, url)
+	if err = errors.Join(err, unix.Flock(int(file.Fd()), unix.LOCK_EX)); err == nil {
+		err = os.Rename(file.Name(), path)
+	}
+	if err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return func() error { return errors.Join(os.Remove(path), file.Close()) }, nil
+}
+
+// forbidCoreDumps keeps secrets and guests' memory off the disk, for this process and all that it
+// starts. A dump that is piped to a collector ignores the limit, and obeys the filter.
+func forbidCoreDumps() error {
+	return errors.Join(unix.Setrlimit(unix.RLIMIT_CORE, &unix.Rlimit{}), os.WriteFile("/proc/self/coredump_filter", []byte("0"), 0))
+}

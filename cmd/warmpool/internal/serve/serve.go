@@ -1,0 +1,179 @@
+// Package serve runs one service from a configuration: its node, listeners,
+// health checks, metrics and telemetry. `warmpool serve` and the pool that a
+// one-shot command starts for itself are both this.
+package serve
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net/http"
+	"reflect"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"github.com/warmpool/warmpool/cmd/warmpool/internal/config"
+	"github.com/warmpool/warmpool/cmd/warmpool/internal/host"
+	"github.com/warmpool/warmpool/cmd/warmpool/internal/telemetry"
+	"github.com/warmpool/warmpool/lease/broker"
+	"github.com/warmpool/warmpool/lease/node"
+)
+
+// At shutdown, outputs get outputsGrace to reach their store, and then replies get repliesGrace to be read.
+const (
+	outputsGrace = time.Minute
+	repliesGrace = 2 * time.Second
+)
+
+// Options are what a configuration does not say.
+type Options struct {
+	StateDir string
+	Console  slog.Handler
+	Version  string
+}
+
+// Server is a running service. Call its methods one at a time.
+type Server struct {
+	// URL is where it listens, and LocalURL where this machine reaches it without TLS.
+	URL, LocalURL string
+	Node          *node.Node
+	Logger        *slog.Logger
+
+	started *config.Config
+	front   *front
+	failed  chan error
+	// undo holds what Close does, in the reverse order.
+	undo []func() error
+}
+
+// Start serves the host's configuration. Templates are built in the background. The server must be closed.
+func Start(ctx context.Context, h *host.Host, options Options) (*Server, error) {
+	s := &Server{started: h.Config}
+	if err := s.start(ctx, h, options); err != nil {
+		return nil, errors.Join(err, s.Close())
+	}
+	return s, nil
+}
+
+func (s *Server) start(ctx context.Context, h *host.Host, options Options) error {
+	if err := forbidCoreDumps(); err != nil {
+		return fmt.Errorf("turn core dumps off: %w", err)
+	}
+	signals, err := telemetry.Start(ctx, options.Console, options.Version)
+	if err != nil {
+		return err
+	}
+	s.Logger, s.undo = signals.Logger, append(s.undo, func() error { signals.Close(); return nil })
+	settings, err := Resolve(ctx, h)
+	if err != nil {
+		return err
+	}
+	if s.front, err = listen(ctx, h.Config); err != nil {
+		return err
+	}
+	s.URL, s.LocalURL = s.front.url, s.front.localURL
+	mux := http.NewServeMux()
+	server := newHTTPServer(mux, s.Logger)
+	var serving sync.WaitGroup
+	s.undo = append(s.undo, func() error {
+		ctx, cancel := context.WithTimeout(context.Background(), repliesGrace)
+		defer cancel()
+		if server.Shutdown(ctx) != nil {
+			_ = server.Close()
+		}
+		s.front.close()
+		serving.Wait()
+		return nil
+	})
+
+	metrics := prometheus.NewRegistry()
+	metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	settings.StateDir, settings.Broker.Issuer = options.StateDir, strings.TrimRight(cmp.Or(h.Config.URL, s.URL), "/")+broker.PathPrefix
+	settings.Logger, settings.Tracer, settings.Registerer = s.Logger, signals.Tracer, metrics
+	if s.Node, err = node.Start(ctx, settings); err != nil {
+		return err
+	}
+	// The node ends first, which ends the calls that the HTTP server would wait for.
+	s.undo = append(s.undo, func() error {
+		ctx, cancel := context.WithTimeout(context.Background(), outputsGrace)
+		defer cancel()
+		return s.Node.Close(ctx)
+	})
+
+	s.route(mux, metrics)
+	s.failed = make(chan error, len(s.front.listeners))
+	for _, listener := range s.front.listeners {
+		serving.Go(func() { s.failed <- server.Serve(listener) })
+	}
+	withdraw, err := announce(options.StateDir, s.LocalURL)
+	if err == nil {
+		s.undo = append(s.undo, withdraw)
+	}
+	return err
+}
+
+// route adds the pages that need no key. They tell nothing of any tenant.
+func (s *Server) route(mux *http.ServeMux, metrics *prometheus.Registry) {
+	mux.Handle("/", s.Node.Handler())
+	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
+	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok\n") })
+	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
+		if !s.Node.Ready() {
+			http.Error(w, "warming up: `warmpool status` says how far it is", http.StatusServiceUnavailable)
+			return
+		}
+		_, _ = io.WriteString(w, "ready\n")
+	})
+}
+
+// Failed gets the error of a listener that stops by itself.
+func (s *Server) Failed() <-chan error { return s.failed }
+
+// Reload takes up the templates and certificate of a new configuration. On an error nothing has changed.
+func (s *Server) Reload(ctx context.Context, h *host.Host) error {
+	settings, err := Resolve(ctx, h)
+	if err == nil {
+		err = s.front.loadCertificate(h.Config)
+	}
+	if err != nil {
+		return err
+	}
+	s.Node.Reload(settings.Templates)
+	if waiting := needRestart(s.started, h.Config); waiting != nil {
+		s.Logger.WarnContext(ctx, "some changed settings apply only after a restart", "settings", strings.Join(waiting, ", "))
+	}
+	return nil
+}
+
+func needRestart(old, next *config.Config) (names []string) {
+	for name, pair := range map[string][2]any{
+		"listen": {old.Listen, next.Listen}, "url": {old.URL, next.URL}, "tls": {old.TLS.Cert == "", next.TLS.Cert == ""},
+		"host": {old.Host, next.Host}, "owners": {old.Owners, next.Owners}, "records": {old.Records, next.Records},
+		"outputs": {old.Outputs, next.Outputs}, "upstream": {old.Upstream, next.Upstream},
+	} {
+		if !reflect.DeepEqual(pair[0], pair[1]) {
+			names = append(names, name)
+		}
+	}
+	slices.Sort(names)
+	return names
+}
+
+// Close ends every lease with its receipt, destroys every instance, and sends the last telemetry.
+func (s *Server) Close() error {
+	var errs []error
+	for _, undo := range slices.Backward(s.undo) {
+		errs = append(errs, undo())
+	}
+	s.undo = nil
+	return errors.Join(errs...)
+}
