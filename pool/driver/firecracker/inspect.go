@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/go-openapi/swag"
 
@@ -83,7 +84,7 @@ func (m *machine) findOpen(name string) (openFile, error) {
 	}
 	for _, descriptor := range descriptors {
 		link := filepath.Join(m.proc("fd"), descriptor.Name())
-		if target, _ := os.Readlink(link); target != filepath.Join("/", name) {
+		if target, _ := os.Readlink(link); strings.TrimSuffix(target, " (deleted)") != filepath.Join("/", name) {
 			continue
 		}
 		// The link's own mode is how the descriptor was opened.
