@@ -18,6 +18,13 @@ GENERATORS := github.com/bufbuild/buf/cmd/buf@v1.75.0 \
 # The packages whose tests need root, as a regular expression.
 ROOT_TESTS := /pool/driver/(cgroup|firecracker|oci)$$
 TESTFLAGS ?= -race -timeout 10m
+# Firecracker's API spec is not ours to ship. Where this names it, the driver's requests are checked against it.
+ifdef FIRECRACKER_API_SPEC
+override FIRECRACKER_API_SPEC := $(abspath $(FIRECRACKER_API_SPEC))
+export FIRECRACKER_API_SPEC
+override TESTFLAGS += -tags apispec
+endif
+KVM_DRIVERS ?= qemu firecracker
 
 CMD ?= echo "hello from $$(hostname), on Linux $$(uname -r)"; echo residue > /tmp/note
 # Make must not expand what the user typed: the guest's shell gets it as it is.
@@ -26,7 +33,7 @@ override CMD := $(value CMD)
 endif
 export CMD
 
-.PHONY: help build run serve test lint generate clean toolchain guests host
+.PHONY: help build run serve test test-kvm lint generate clean toolchain guests host
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 12
@@ -51,6 +58,9 @@ test: guests ## Run every test, with the race detector
 	@.make/install-runsc $(TOOLS)/bin
 	go test $(TESTFLAGS) $$(go list ./... | grep -Ev '$(ROOT_TESTS)')
 	go test $(TESTFLAGS) -exec $(CURDIR)/.make/as-root $$(go list ./... | grep -E '$(ROOT_TESTS)')
+
+test-kvm: guests ## Run conformance and signoff on QEMU with KVM and on Firecracker
+	@.make/test-kvm $(KVM_DRIVERS)
 
 lint: toolchain ## Run go vet, a macOS build, golangci-lint and shellcheck
 	@.make/install-packages lint
