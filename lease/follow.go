@@ -85,8 +85,7 @@ func receive[T any](ctx context.Context, f *follower, stream *connect.ServerStre
 	if err != nil {
 		return client.explain(ctx, err)
 	}
-	// Closing a stream first reads on in it, which a silent command would make wait.
-	defer func() { go stream.Close() }() //nolint:errcheck // Nothing more is wanted of it.
+	defer stream.Close()
 	for stream.Receive() {
 		if err := f.handle(ctx, event(stream.Msg())); err != nil {
 			return err
