@@ -4,11 +4,13 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"net/url"
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 )
 
 // The files by which a service tells its own user where it is.
@@ -46,11 +48,10 @@ func discover(config Config) (address, key string, err error) {
 }
 
 func completeLocally(stateDir, address, key string) (string, string, error) {
-	saved, err := os.ReadFile(filepath.Join(stateDir, URLFile))
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+	local, err := announced(stateDir)
+	if err != nil {
 		return "", "", fmt.Errorf("find the local service: %w", err)
 	}
-	local := tidyURL(string(saved))
 	if address = cmp.Or(address, local); address == "" {
 		return "", "", ErrNoService
 	}
@@ -61,10 +62,29 @@ func completeLocally(stateDir, address, key string) (string, string, error) {
 	if address != local && strings.Replace(address, "//localhost:", "//127.0.0.1:", 1) != local {
 		return "", "", &Error{Reason: ErrUnauthenticated.Reason, Message: "no key for " + address + ": set WARMPOOL_KEY"}
 	}
-	if saved, err = os.ReadFile(filepath.Join(stateDir, KeyFile)); err != nil {
+	saved, err := os.ReadFile(filepath.Join(stateDir, KeyFile))
+	if err != nil {
 		return "", "", fmt.Errorf("read the local service's key (or set WARMPOOL_KEY): %w", err)
 	}
 	return address, strings.TrimSpace(string(saved)), nil
+}
+
+// announced returns the URL of the service that runs from stateDir, if one does.
+// It holds a lock on the file while it lives, so that after its death the admin
+// key does not go to the port's next user.
+func announced(stateDir string) (string, error) {
+	file, err := os.Open(filepath.Join(stateDir, URLFile))
+	if errors.Is(err, fs.ErrNotExist) {
+		return "", nil
+	} else if err != nil {
+		return "", err
+	}
+	defer file.Close()
+	if err := syscall.Flock(int(file.Fd()), syscall.LOCK_SH|syscall.LOCK_NB); !errors.Is(err, syscall.EWOULDBLOCK) {
+		return "", err
+	}
+	text, err := io.ReadAll(file)
+	return tidyURL(string(text)), err
 }
 
 func tidyURL(address string) string { return strings.TrimRight(strings.TrimSpace(address), "/") }
