@@ -26,6 +26,7 @@ import (
 	"github.com/warmpool/warmpool/lease/broker"
 	"github.com/warmpool/warmpool/lease/outputs"
 	"github.com/warmpool/warmpool/lease/service"
+	"github.com/warmpool/warmpool/lease/service/work"
 	"github.com/warmpool/warmpool/lease/store"
 	"github.com/warmpool/warmpool/lease/tenant"
 	"github.com/warmpool/warmpool/pool"
@@ -145,6 +146,7 @@ func (n *Node) assemble(ctx context.Context) (err error) {
 
 	private, public := http.NewServeMux(), http.NewServeMux()
 	n.service.Register(private)
+	work.Register(private, n.service)
 	public.Handle("/", n.service.Authenticate(private))
 	public.Handle(broker.PathPrefix, n.broker.Handler())
 	n.handler = public

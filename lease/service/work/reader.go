@@ -1,0 +1,136 @@
+package work
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/warmpool/warmpool/lease/api"
+)
+
+// MaxReaders bounds the streams of output that one lease has open.
+const MaxReaders = 256
+
+// Reader follows a command's output, and holds the command back rather than miss any of it.
+type Reader struct {
+	output *output
+	name   string
+	// offset is the first byte that the caller may not have passed on yet.
+	offset uint64
+	// lent holds the size bytes that Next last returned.
+	lent     *block
+	size     int
+	replaced bool
+}
+
+// Chunk is a step of a command's output.
+type Chunk struct {
+	Offset uint64
+	// Data is valid until the Reader is next used.
+	Data   []byte
+	Stderr bool
+	// More is set when another chunk is ready.
+	More bool
+	// Exit is set in the last chunk.
+	Exit *Exit
+}
+
+// Follow reads output from an offset or, if that is nil, from the oldest byte
+// that is retained. A name replaces an earlier Reader of that name. Close the Reader.
+func (p *Process) Follow(offset *uint64, name string) (*Reader, error) {
+	o := p.output
+	o.store.mu.Lock()
+	defer o.store.mu.Unlock()
+	r := &Reader{output: o, name: name, offset: o.start}
+	if offset != nil {
+		r.offset = *offset
+	}
+	switch {
+	case len(name) > maxName:
+		return nil, api.Errorf(api.ReasonInvalid, "a reader's name has at most %d bytes", maxName)
+	case r.offset < o.start:
+		return nil, api.Errorf(api.ReasonOutputLost, "the output of command %s is retained from offset %d, not %d", p.ID, o.start, r.offset)
+	case r.offset > o.end:
+		return nil, api.Errorf(api.ReasonInvalid, "command %s has written %d bytes, so offset %d is past their end", p.ID, o.end, r.offset)
+	}
+	if i := slices.IndexFunc(o.readers, func(old *Reader) bool { return name != "" && old.name == name }); i >= 0 {
+		o.readers[i].replaced, o.readers[i] = true, r
+		wake(&o.readable)
+		wake(&o.writable)
+		return r, nil
+	}
+	if o.store.readers == MaxReaders {
+		return nil, api.Errorf(api.ReasonLeaseBusy, "the lease already has %d streams of output open", MaxReaders)
+	}
+	o.store.readers++
+	o.readers = append(o.readers, r)
+	return r, nil
+}
+
+// Next takes the last chunk as delivered, and returns the next. If none comes
+// within patience, it returns an empty one.
+func (r *Reader) Next(ctx context.Context, patience time.Duration) (Chunk, error) {
+	var expired <-chan time.Time
+	for {
+		chunk, readable, err := r.poll()
+		if readable == nil || patience == 0 {
+			return chunk, err
+		}
+		if expired == nil {
+			expired = time.After(patience)
+		}
+		select {
+		case <-readable:
+		case <-expired:
+			return chunk, nil
+		case <-ctx.Done():
+			return Chunk{}, ctx.Err()
+		}
+	}
+}
+
+// poll returns a chunk or, with an empty one, what to wait on.
+func (r *Reader) poll() (Chunk, <-chan struct{}, error) {
+	o := r.output
+	o.store.mu.Lock()
+	defer o.store.mu.Unlock()
+	if r.replaced {
+		return Chunk{}, nil, api.Errorf(api.ReasonAlreadyExists, "a newer stream took the reader's name, %q", r.name)
+	}
+	if r.lent != nil {
+		r.lent.lent--
+		r.offset += uint64(r.size)
+	}
+	o.delivered = max(o.delivered, r.offset)
+	if o.writable != nil && !o.full() {
+		wake(&o.writable)
+	}
+	chunk := Chunk{Offset: r.offset}
+	if r.lent = o.blockAt(r.offset); r.lent != nil {
+		r.lent.lent++
+		chunk.Data, chunk.Stderr = slices.Clip(r.lent.data[r.offset-r.lent.start:]), r.lent.stderr
+		r.size, chunk.More = len(chunk.Data), r.lent.end() < o.end
+	}
+	if !chunk.More {
+		chunk.Exit = o.exit
+	}
+	if r.lent == nil && chunk.Exit == nil {
+		return chunk, waitOn(&o.readable), nil
+	}
+	return chunk, nil, nil
+}
+
+// Close stops holding the command back. Call it once.
+func (r *Reader) Close() {
+	o := r.output
+	o.change(func() {
+		if r.lent != nil {
+			r.lent.lent--
+		}
+		if i := slices.Index(o.readers, r); i >= 0 {
+			o.readers = slices.Delete(o.readers, i, i+1)
+			o.store.readers--
+		}
+		o.store.trim()
+	})
+}

@@ -1,0 +1,211 @@
+package work
+
+import (
+	"cmp"
+	"context"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"connectrpc.com/connect"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/warmpool/warmpool/lease/api"
+)
+
+const (
+	defaultRunOutput = 1 << 20
+	// keepAlive is the longest that a stream stays silent, well within a proxy's patience.
+	keepAlive = 20 * time.Second
+	// linger is how long a stream's first event waits for a short command to end.
+	linger = 5 * time.Millisecond
+)
+
+func (s server) start(ctx context.Context, lease string, command *api.Command, hold bool) (*Process, error) {
+	spec, err := specOf(command, hold)
+	if err != nil {
+		return nil, err
+	}
+	space, err := Open(ctx, s.svc, lease)
+	if err != nil {
+		return nil, err
+	}
+	return space.Start(ctx, spec)
+}
+
+// processRequest is any request that names a command.
+type processRequest interface {
+	GetLease() string
+	GetId() string
+}
+
+func (s server) process(ctx context.Context, request processRequest) (*Process, error) {
+	space, err := Open(ctx, s.svc, request.GetLease())
+	if err != nil {
+		return nil, err
+	}
+	return space.Process(ctx, request.GetId())
+}
+
+func describeProcess(p *Process) *api.Process {
+	spec := p.Spec()
+	start, end, exit := p.State()
+	return &api.Process{
+		Id: p.ID, Pid: uint32(p.PID()), Args: spec.Argv, User: spec.User, Terminal: spec.TTY, OpenStdin: spec.Stdin || spec.TTY,
+		StartedAt: timestamppb.New(p.StartedAt), Exit: exit, OutputStart: start, OutputEnd: end,
+	}
+}
+
+func (s server) Run(ctx context.Context, request *api.RunRequest) (*api.RunResponse, error) {
+	spec, err := specOf(request.GetCommand(), false)
+	if err != nil {
+		return nil, err
+	}
+	if request.GetMaxOutputBytes() > api.MaxRunOutput {
+		return nil, api.Errorf(api.ReasonTooLarge, "max_output_bytes is at most %d; stream longer output", api.MaxRunOutput)
+	}
+	space, err := Open(ctx, s.svc, request.GetLease())
+	if err != nil {
+		return nil, err
+	}
+	result, err := space.Run(ctx, spec, int(cmp.Or(request.GetMaxOutputBytes(), defaultRunOutput)))
+	if err != nil {
+		return nil, err
+	}
+	response := &api.RunResponse{Id: result.ID, Exit: result.Exit, Truncated: result.Truncated}
+	response.Stdout, response.StdoutBytes = asText(result.Stdout)
+	response.Stderr, response.StderrBytes = asText(result.Stderr)
+	return response, nil
+}
+
+// asText returns the bytes too when the text is not exact.
+func asText(output []byte) (string, []byte) {
+	if utf8.Valid(output) {
+		return string(output), nil
+	}
+	return validText(string(output)), output
+}
+
+func validText(text string) string { return strings.ToValidUTF8(text, "\uFFFD") }
+
+func (s server) Exec(ctx context.Context, request *api.ExecRequest, stream *connect.ServerStream[api.ExecResponse]) error {
+	p, err := s.start(ctx, request.GetLease(), request.GetCommand(), true)
+	if err != nil {
+		return err
+	}
+	reader, err := p.Follow(new(uint64), request.GetReader())
+	if err != nil {
+		return err
+	}
+	defer reader.Close()
+	// A caller with input to send is waiting to hear that it may.
+	if !request.GetCommand().GetOpenStdin() {
+		select {
+		case <-p.Done():
+		case <-time.After(linger):
+		}
+	}
+	return relay(ctx, p, reader, func(event *api.Event) error { return stream.Send(&api.ExecResponse{Event: event}) })
+}
+
+func (s server) Attach(ctx context.Context, request *api.AttachRequest, stream *connect.ServerStream[api.AttachResponse]) error {
+	p, err := s.process(ctx, request)
+	if err != nil {
+		return err
+	}
+	reader, err := p.Follow(request.Offset, request.GetReader())
+	if err != nil {
+		return err
+	}
+	defer reader.Close()
+	return relay(ctx, p, reader, func(event *api.Event) error { return stream.Send(&api.AttachResponse{Event: event}) })
+}
+
+// relay sends a command's events, up to its exit.
+func relay(ctx context.Context, p *Process, reader *Reader, send func(*api.Event) error) error {
+	batch, _ := ctx.Value(batcherKey{}).(*batcher)
+	described, patience := describeProcess(p), time.Duration(0)
+	for {
+		chunk, err := reader.Next(ctx, patience)
+		if err != nil {
+			return err
+		}
+		event := &api.Event{Process: described, Offset: chunk.Offset, Stdout: chunk.Data, Exit: chunk.Exit}
+		if chunk.Stderr {
+			event.Stdout, event.Stderr = nil, chunk.Data
+		}
+		if batch != nil {
+			batch.later = chunk.More || chunk.Exit != nil
+		}
+		if err := send(event); err != nil || chunk.Exit != nil {
+			return err
+		}
+		described, patience = nil, keepAlive
+	}
+}
+
+func (s server) Start(ctx context.Context, request *api.StartRequest) (*api.StartResponse, error) {
+	p, err := s.start(ctx, request.GetLease(), request.GetCommand(), request.GetHoldOutput())
+	if err != nil {
+		return nil, err
+	}
+	return &api.StartResponse{Process: describeProcess(p)}, nil
+}
+
+func (s server) Wait(ctx context.Context, request *api.WaitRequest) (*api.WaitResponse, error) {
+	p, err := s.process(ctx, request)
+	if err != nil {
+		return nil, err
+	}
+	select {
+	case <-p.Done():
+		return &api.WaitResponse{Process: describeProcess(p)}, nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+func (s server) WriteStdin(ctx context.Context, request *api.WriteStdinRequest) (*api.WriteStdinResponse, error) {
+	p, err := s.process(ctx, request)
+	if err != nil {
+		return nil, err
+	}
+	input := Input{Data: request.GetData(), Close: request.GetClose(), Offset: request.Offset, Writer: request.GetWriter()}
+	return &api.WriteStdinResponse{}, p.WriteStdin(ctx, input)
+}
+
+func (s server) Signal(ctx context.Context, request *api.SignalRequest) (*api.SignalResponse, error) {
+	signal, err := signalOf(request.GetSignal())
+	if err != nil {
+		return nil, err
+	}
+	p, err := s.process(ctx, request)
+	if err != nil {
+		return nil, err
+	}
+	return &api.SignalResponse{}, p.Signal(ctx, signal)
+}
+
+func (s server) Resize(ctx context.Context, request *api.ResizeRequest) (*api.ResizeResponse, error) {
+	cols, rows, err := sizeOf(request.GetTerminal())
+	if err != nil {
+		return nil, err
+	}
+	p, err := s.process(ctx, request)
+	if err != nil {
+		return nil, err
+	}
+	return &api.ResizeResponse{}, p.Resize(ctx, cols, rows)
+}
+
+func (s server) ListProcesses(ctx context.Context, request *api.ListProcessesRequest) (*api.ListProcessesResponse, error) {
+	space, err := Open(ctx, s.svc, request.GetLease())
+	if err != nil {
+		return nil, err
+	}
+	response := &api.ListProcessesResponse{}
+	for _, p := range space.Processes(request.GetAll()) {
+		response.Processes = append(response.Processes, describeProcess(p))
+	}
+	return response, nil
+}

@@ -1,0 +1,86 @@
+package work
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"strconv"
+	"strings"
+
+	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/pool/guest/wire"
+)
+
+const switched = "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: " + api.PortProtocol + "\r\n\r\n"
+
+// connectPort turns the caller's connection into one to a port of the lease.
+func connectPort(x *exchange) error {
+	port, err := strconv.ParseUint(x.PathValue("port"), 10, 16)
+	if err != nil || port == 0 {
+		return api.Errorf(api.ReasonInvalid, "the port is %.80q, and must be between 1 and 65535", x.PathValue("port"))
+	}
+	if x.ProtoMajor != 1 || !strings.EqualFold(x.Header.Get("Upgrade"), api.PortProtocol) {
+		return api.Errorf(api.ReasonInvalid, "a port is reached over HTTP/1.1 with `Upgrade: %s`; `warmpool forward` does that", api.PortProtocol)
+	}
+	stream, err := x.space.Dial(x.Context(), uint16(port))
+	if err != nil {
+		return err
+	}
+	defer stream.Close()
+	conn, buffered, err := x.control.Hijack()
+	if err != nil {
+		return err
+	}
+	defer context.AfterFunc(x.space.lease.Context(), func() { reset(conn) })()
+	defer conn.Close()
+	if _, err := io.WriteString(conn, switched); err == nil {
+		join(conn, io.MultiReader(io.LimitReader(buffered, int64(buffered.Reader.Buffered())), conn), stream)
+	}
+	return nil
+}
+
+// join copies both ways, passing half-closes on, until both have ended or either breaks.
+func join(conn net.Conn, inbound io.Reader, stream *wire.Stream) {
+	sent := make(chan struct{})
+	go func() {
+		defer close(sent)
+		buffer := wire.Chunk()
+		defer wire.ReturnChunk(buffer)
+		for {
+			n, err := inbound.Read(buffer[:])
+			if _, refused := stream.Write(buffer[:n]); refused != nil {
+				return // What the guest sent before it closed is still to be delivered.
+			}
+			if errors.Is(err, io.EOF) {
+				_ = stream.CloseWrite()
+				return
+			} else if err != nil {
+				_ = stream.Close()
+				return
+			}
+		}
+	}()
+	if _, err := stream.WriteTo(conn); err != nil {
+		reset(conn)
+		return
+	}
+	if half, ok := conn.(interface{ CloseWrite() error }); ok {
+		_ = half.CloseWrite()
+	}
+	select {
+	case <-sent:
+	case <-stream.Ended():
+	}
+}
+
+// reset closes a connection so that its other end reads an error, not an end.
+func reset(conn net.Conn) {
+	if wrapped, ok := conn.(interface{ NetConn() net.Conn }); ok {
+		conn = wrapped.NetConn()
+	}
+	if tcp, ok := conn.(*net.TCPConn); ok {
+		_ = tcp.SetLinger(0)
+	}
+	_ = conn.Close()
+}
