@@ -15,6 +15,14 @@ type commands struct {
 	Egress  egressCmd  `cmd:"" group:"Leases" help:"Tighten a lease's egress policy."`
 	Secret  secretCmd  `cmd:"" group:"Leases" help:"Give a new value to a secret that was supplied at acquire."`
 
+	Exec    execCmd    `cmd:"" group:"Inside a lease" help:"Run a command, and exit with its status."`
+	Cp      cpCmd      `cmd:"" group:"Inside a lease" help:"Copy files and folders in or out."`
+	Forward forwardCmd `cmd:"" group:"Inside a lease" help:"Make a port of the lease reachable on this machine."`
+	Ps      psCmd      `cmd:"" group:"Inside a lease" help:"List the commands that were started."`
+	Attach  attachCmd  `cmd:"" group:"Inside a lease" help:"Follow a command's output, and exit with its status."`
+	Kill    killCmd    `cmd:"" group:"Inside a lease" help:"Send a signal to a command."`
+	Files   filesCmd   `cmd:"" group:"Inside a lease" help:"List, read, write, move and remove files."`
+
 	Receipt   receiptCmd `cmd:"" group:"Receipts" help:"Print how a lease was cleaned up, and what the proofs saw."`
 	Verify    verifyCmd  `cmd:"" group:"Receipts" help:"Check signed receipts, offline."`
 	PublicKey keyCmd     `cmd:"" group:"Receipts" help:"Print the key that verifies this service's receipts."`
