@@ -110,7 +110,7 @@ type Template struct {
 	Lease     Lease             `yaml:"lease"`
 	Egress    []Rule            `yaml:"egress"`
 	// SetupEgress is what Setup may reach. It defaults to Egress.
-	SetupEgress []Rule   `yaml:"setup_egress,omitempty"`
+	SetupEgress []Rule   `yaml:"setup_egress"`
 	Secrets     []Secret `yaml:"secrets,omitempty"`
 	Audiences   []string `yaml:"audiences,omitempty"`
 
@@ -179,7 +179,7 @@ func Load(file string) (*Config, error) {
 		Listen:  "127.0.0.1:7420",
 		Records: Records{MaxSize: node.DefaultMaxRecordBytes},
 		Outputs: Outputs{MaxSize: node.DefaultMaxOutputBytes, Hold: units.Duration(node.DefaultOutputHold)},
-		source:  source{file: file, lines: map[string]int{}},
+		source:  source{file: file, lines: map[string]int{}, blank: map[string]bool{}},
 	}
 	if file != "" {
 		root, err := c.read()

@@ -112,6 +112,7 @@ func TestAFaultGetsOneLineWithItsPlaceAndFix(t *testing.T) {
 		{inTemplate("image: ./rootfs.tar"), `rootfs.tar does not exist: a relative path starts at the configuration's folder`},
 		{inTemplate("egress:", "- example.com", "- https://example.org/x"), `:5: templates.default.egress[1]: `},
 		{inTemplate("egress: [{host: a.test, methods: []}]"), `:3: templates.default.egress[0].methods: an empty list could mean all or none`},
+		{inTemplate("egress:", "- host: a.test", "  paths:", "  # - /docs"), `:5: templates.default.egress[0].paths: an empty list could mean`},
 		{inTemplate("egress: [{host: a.test, ports: 65616}]"), `:3: templates.default.egress[0].ports: 65616 is out of range`},
 		{inTemplate("secrets: [{host: a.test}]"), `:3: templates.default.secrets[0]: say where its value is`},
 		{inTemplate("secrets: [{host: a.test, command: date}]"), `egress does not allow its host, a.test`},

@@ -67,8 +67,6 @@ func (s *source) decodeScalar(node *yaml.Node, target reflect.Value) (err error)
 		return value.UnmarshalText([]byte(text))
 	case *Path:
 		*value, err = s.resolve(text)
-	case *string:
-		*value = text
 	case *bool:
 		on, known := map[string]bool{"true": true, "yes": true, "on": true, "false": false, "no": false, "off": false}[strings.ToLower(text)]
 		if *value = on; !known {
@@ -79,7 +77,7 @@ func (s *source) decodeScalar(node *yaml.Node, target reflect.Value) (err error)
 			return fmt.Errorf("%.60q is not a count: write a whole number, in digits only", text)
 		}
 	default:
-		panic(fmt.Sprintf("config: a setting of type %T cannot be read", value))
+		target.SetString(text)
 	}
 	return err
 }
@@ -152,9 +150,8 @@ func (s *source) decodeStruct(node *yaml.Node, path string, target reflect.Value
 			continue
 		case !known:
 			return s.errorAt(entry.line, path, fmt.Errorf("unknown key %.60q: %s", entry.key, adviseOn(entry.key, fields)))
-		case !isNull(entry.value):
-			s.lines[entry.path] = entry.line
 		}
+		s.lines[entry.path], s.blank[entry.path] = entry.line, isNull(entry.value)
 		if err := s.decode(entry.value, entry.path, target.FieldByIndex(field.Index)); err != nil {
 			return err
 		}

@@ -143,5 +143,5 @@ func (c *Config) policyOf(path string, typed []Rule) (policy.Policy, error) {
 
 // requireItems refuses an empty list where leaving it out allows everything: it may have been meant to allow nothing.
 func (c *Config) requireItems(path string, count int) error {
-	return c.require(count > 0 || !c.Sets(path), path, "an empty list could mean all or none: name some, or leave it out for the default")
+	return c.require(count > 0 || c.lines[path] == 0, path, "an empty list could mean all or none: name some, or leave it out for the default")
 }

@@ -30,6 +30,8 @@ type source struct {
 	file string
 	// lines is keyed by a setting's path, such as "templates.default.egress[0].host".
 	lines map[string]int
+	// blank holds the paths of keys that stand there without a value.
+	blank map[string]bool
 }
 
 // errorAt makes the one line that names a fault's place.
@@ -49,14 +51,14 @@ func (s *source) errorAt(line int, path string, err error) error {
 // Errorf reports a fault in the setting at path, on its line or that of the nearest one around it.
 func (s *source) Errorf(path, format string, args ...any) error {
 	around := path
-	for around != "" && !s.Sets(around) {
+	for around != "" && s.lines[around] == 0 {
 		around = around[:max(0, strings.LastIndexAny(around, ".["))]
 	}
 	return s.errorAt(s.lines[around], path, fmt.Errorf(format, args...))
 }
 
 // Sets reports whether the file gives the setting at path.
-func (s *source) Sets(path string) bool { return s.lines[path] != 0 }
+func (s *source) Sets(path string) bool { return s.lines[path] != 0 && !s.blank[path] }
 
 // read returns the file's one YAML document, or nil if it has none.
 func (s *source) read() (*yaml.Node, error) {
@@ -107,6 +109,7 @@ func (s *source) syntaxError(err error, lines []string) error {
 		return s.errorAt(line, "", errTooDeep)
 	}
 	for _, slip := range []struct{ pattern, fix string }{
+		{"^```", "remove the Markdown fence"},
 		{`^ *\t`, "indent with spaces, not tabs"},
 		{`^[^#]*\x{A0}`, "replace the no-break space with a plain one"},
 		{`^[^#"']*\*\.`, `put quotes around a value that starts with *, as in "*.example.com"`},

@@ -140,6 +140,9 @@ func (s *Server) Failed() <-chan error { return s.failed }
 
 // Reload takes up the templates and certificate of a new configuration. On an error nothing has changed.
 func (s *Server) Reload(ctx context.Context, h *host.Host) error {
+	if s.started.Sets("templates") && !h.Config.Sets("templates") {
+		return h.Config.Errorf("templates", "there are none, as in a file that was cut short: list them, or restart to serve the default")
+	}
 	settings, err := Resolve(ctx, h)
 	if err == nil {
 		err = s.front.loadCertificate(h.Config)
