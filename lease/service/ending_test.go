@@ -141,7 +141,7 @@ func TestReceiptsChainPerInstanceAcrossRungs(t *testing.T) {
 	if chain[1].Receipt.Chain != chain[0].Next() || chain[2].Receipt.Chain != chain[1].Next() {
 		t.Errorf("the links are %v, %v, %v", chain[0].Receipt.Chain, chain[1].Receipt.Chain, chain[2].Receipt.Chain)
 	}
-	if before := chain[1].Receipt.Before.Get(receipt.Memory); before.Verdict != receipt.Kept || before.Evidence != nil {
+	if before := chain[1].Receipt.Before.Get(receipt.Memory); before.Verdict == receipt.Fail || before.Evidence != nil || before.Summary != "" {
 		t.Errorf("the second lease was told %+v of its instance's memory", before)
 	}
 }
