@@ -169,7 +169,9 @@ func (a *acquisition) earlier(ctx context.Context) (*api.Lease, error) {
 	if live := a.inMemory(record.Lease.GetId()); live != nil {
 		return live.current().Lease, nil
 	}
-	return record.Lease, nil
+	// It may have finished since it was read.
+	record, err = a.config.Store.Get(ctx, record.Lease.GetId())
+	return record.Lease, err
 }
 
 func (a *acquisition) allocate(ctx context.Context) (_ *api.Lease, err error) {

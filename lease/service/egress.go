@@ -149,7 +149,7 @@ func (l *Live) tighten(rules []policy.Rule, keyID string) error {
 
 // trustBroker has later commands trust the broker for hosts whose TLS it did not open before.
 func (l *Live) trustBroker() {
-	ctx, cancel := context.WithTimeout(l.ctx, beginHang)
+	ctx, cancel := context.WithTimeout(l.ctx, guestHang)
 	defer cancel()
 	select {
 	case <-l.begun:

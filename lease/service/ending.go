@@ -18,8 +18,8 @@ import (
 )
 
 const (
-	// beginHang only detects a guest that will never answer.
-	beginHang = 30 * time.Second
+	// guestHang only detects a guest that will never answer.
+	guestHang = 30 * time.Second
 	// exitGrace is how long a VMM whose channel closed may take to be reaped.
 	exitGrace = time.Second
 )
@@ -76,7 +76,7 @@ func (l *Live) begin() {
 	defer close(l.begun)
 	ctx, span := l.service.config.Tracer.Start(l.traced, "begin")
 	defer span.End()
-	ctx, cancel := context.WithTimeout(ctx, beginHang)
+	ctx, cancel := context.WithTimeout(ctx, guestHang)
 	defer cancel()
 	defer context.AfterFunc(l.service.patience, cancel)()
 	err := l.instance.Begin(ctx, append(l.env, l.grant.Env()...))

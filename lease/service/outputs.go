@@ -52,6 +52,7 @@ func (l *Live) collectOutputs() {
 	for pause := retries(); !l.collectRound(ctx); {
 		if heldUntil.IsZero() {
 			heldUntil = s.clock.Now().Add(s.config.OutputHold)
+			l.stopProcesses(ctx)
 		}
 		left := s.clock.Until(heldUntil)
 		l.editRetrying(func(output *api.Output) { output.HeldUntil = timestamppb.New(heldUntil) })
@@ -68,6 +69,13 @@ func (l *Live) collectOutputs() {
 			s.log.ErrorContext(ctx, "output lost", "lease", l.id, "path", output.GetPath(), "error", output.GetError())
 		}
 	}
+}
+
+// stopProcesses keeps a held instance from running an ended lease's code, which may also be what spoilt the first round.
+func (l *Live) stopProcesses(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, guestHang)
+	defer cancel()
+	_ = l.instance.Guest.Stop(ctx) // The reset stops them again, and the proofs look.
 }
 
 func (l *Live) editRetrying(change func(*api.Output)) {

@@ -98,7 +98,7 @@ func TestOutputsAreCollectedOnExpiryAndRemovedAfterTheirRetention(t *testing.T) 
 // held releases a lease with one output while the bucket is down, and waits until the caller can see that.
 func held(t *testing.T, c servicetest.Client) (id string) {
 	id = c.Acquire(t, &api.AcquireRequest{Outputs: []string{"/tmp/report"}}).GetId()
-	shell(t, c, id, "echo done > /tmp/report")
+	shell(t, c, id, "echo done > /tmp/report; sleep 600 &")
 	bucketDown.Store(true)
 	t.Cleanup(func() { bucketDown.Store(false) })
 	must(c.Leases.Release(t.Context(), &api.ReleaseRequest{Lease: id}))

@@ -72,7 +72,7 @@ func (s *Service) endOneLost(ctx context.Context, id string) error {
 	record.Receipt, record.RetainUntil = signed.Envelope, now.Add(retention)
 	tenant := lease.GetContract().GetTenant()
 	s.log.WarnContext(ctx, "lease outlived its service", "lease", id, "tenant", tenant)
-	s.metrics.ended.WithLabelValues("", api.EndLost).Inc()
+	s.metrics.ended.WithLabelValues(lease.GetContract().GetTemplate(), lease.GetEndReason()).Inc()
 	return s.config.Store.Update(ctx, record, &api.AuditEvent{Time: timestamppb.New(now), Action: "lease.lost", Tenant: tenant, Lease: id})
 }
 
