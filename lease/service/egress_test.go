@@ -21,6 +21,13 @@ func TestEgressNarrowsAtAcquireAndInMidLeaseAndTheReceiptShowsIt(t *testing.T) {
 	if got := fetch(t, c, id, "api.test") + ", " + fetch(t, c, id, "files.test"); got != "0 bytes of authority, refused" {
 		t.Errorf("narrowed: %s", got)
 	}
+	// A rule about methods opens the host's TLS, so later commands must trust the broker.
+	roots := func() string { return shell(t, c, id, `grep -c BEGIN "${SSL_CERT_FILE:-/dev/null}" || true`) }
+	before, readOnly := roots(), []*api.EgressRule{{Host: "api.test", Methods: []string{"GET"}}}
+	tightened := must(c.Leases.TightenEgress(t.Context(), &api.TightenEgressRequest{Lease: id, Allow: readOnly})).GetLease()
+	if opened := tightened.GetContract().GetEgress()[1].GetTlsOpened(); len(opened) != 1 || before != "0" || roots() == "0" {
+		t.Errorf("TLS is opened for %v, and the guest had %s roots and has %s", opened, before, roots())
+	}
 	must(c.Leases.TightenEgress(t.Context(), &api.TightenEgressRequest{Lease: id}))
 	back := &api.TightenEgressRequest{Lease: id, Allow: []*api.EgressRule{{Host: "api.test"}}}
 	wantReason(t, errOf(c.Leases.TightenEgress(t.Context(), back)), api.ReasonPolicyWidened)
@@ -39,7 +46,7 @@ func TestEgressNarrowsAtAcquireAndInMidLeaseAndTheReceiptShowsIt(t *testing.T) {
 		}
 	}
 	versions := r.Contract.Egress
-	if len(versions) != 2 || versions[0].Allow[0].Host != "api.test" || len(versions[1].Allow) != 0 || versions[0].Version == versions[1].Version ||
+	if len(versions) != 3 || versions[0].Allow[0].Host != "api.test" || len(versions[2].Allow) != 0 || versions[0].Version == versions[1].Version ||
 		r.Traffic.Denied != after.GetTotal() || r.Traffic.ReceivedBytes == 0 {
 		t.Errorf("the receipt has %+v and %+v", versions, r.Traffic)
 	}
