@@ -6,6 +6,7 @@ import (
 	"io"
 	"net/netip"
 	"os"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -18,7 +19,7 @@ import (
 type network struct {
 	netNS, ipcNS      int
 	resolver, gateway *os.File
-	// extra are the listeners that the host asked for during a lease.
+	// extra are the listeners that the host asked for during a lease, or the steering that stands for them.
 	extra map[string]*os.File
 }
 
@@ -53,7 +54,7 @@ func (c *cell) openRelays() (err error) {
 	if n.gateway, err = bind(wire.GatewayAddr, unix.SOCK_STREAM); err != nil {
 		return err
 	}
-	go c.relayConnections(n.gateway, wire.GatewayAddr)
+	go c.relayConnections(n.gateway)
 	return nil
 }
 
@@ -111,7 +112,14 @@ func (c *cell) listen(request *wire.Listen) error {
 	if n == nil {
 		return errNoCell
 	}
-	if n.extra[request.Addr] != nil {
+	if n.extra == nil {
+		n.extra = map[string]*os.File{}
+		// A container's kernel refuses, and there each address gets a listener.
+		if link, err := n.steer(); err == nil {
+			n.extra[steeredPrefix] = link
+		}
+	}
+	if n.extra[request.Addr] != nil || n.extra[steeredPrefix] != nil && strings.HasPrefix(request.Addr, steeredPrefix) {
 		return nil
 	}
 	return visit(n.netNS, "net", func() error {
@@ -119,11 +127,8 @@ func (c *cell) listen(request *wire.Listen) error {
 		if err != nil {
 			return err
 		}
-		if n.extra == nil {
-			n.extra = map[string]*os.File{}
-		}
 		n.extra[request.Addr] = listener
-		go c.relayConnections(listener, request.Addr)
+		go c.relayConnections(listener)
 		return nil
 	})
 }
@@ -137,7 +142,7 @@ func whenReadable(file *os.File, try func(fd int) error) error {
 	return raw.Read(func(fd uintptr) bool { return !errors.Is(try(int(fd)), unix.EAGAIN) })
 }
 
-func (c *cell) relayConnections(listener *os.File, addr string) {
+func (c *cell) relayConnections(listener *os.File) {
 	for {
 		accepted := -1
 		if whenReadable(listener, func(fd int) (err error) {
@@ -150,6 +155,7 @@ func (c *cell) relayConnections(listener *os.File, addr string) {
 			time.Sleep(10 * time.Millisecond) // Out of descriptors or memory.
 			continue
 		}
+		addr := dialled(accepted)
 		socket := os.NewFile(uintptr(accepted), addr)
 		stream, err := c.session.Load().Open(&wire.Egress{Addr: addr})
 		if err != nil {
