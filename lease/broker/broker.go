@@ -9,6 +9,7 @@
 package broker
 
 import (
+	"cmp"
 	"context"
 	"crypto/x509"
 	"fmt"
@@ -30,7 +31,6 @@ import (
 	"github.com/warmpool/warmpool/lease/broker/policy"
 	"github.com/warmpool/warmpool/lease/broker/trust"
 	"github.com/warmpool/warmpool/pool/guest"
-	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
 // PathPrefix is where the service mounts Handler.
@@ -44,6 +44,11 @@ type Resolver interface {
 	LookupNetIP(ctx context.Context, network, host string) ([]netip.Addr, error)
 }
 
+// Dialer makes the host's TCP connections. *net.Dialer is one.
+type Dialer interface {
+	DialContext(ctx context.Context, network, address string) (net.Conn, error)
+}
+
 // Config is the operator's settings. Only StateDir is needed.
 type Config struct {
 	// StateDir keeps the keys, which are made at first use.
@@ -55,17 +60,20 @@ type Config struct {
 	Proxy, NoProxy string
 	// UpstreamRoots are PEM files that the broker trusts beside the host's roots.
 	UpstreamRoots []string
-	Resolver      Resolver
-	Logger        *slog.Logger
-	Registerer    prometheus.Registerer
+	// Resolver and Dialer are the host's own unless set.
+	Resolver   Resolver
+	Dialer     Dialer
+	Logger     *slog.Logger
+	Registerer prometheus.Registerer
 }
 
 // Broker serves every guest of one host. It is safe for concurrent use.
 type Broker struct {
 	logger   *slog.Logger
 	resolver Resolver
+	dialer   Dialer
 	proxyFor func(*url.URL) (*url.URL, error)
-	// roots returns nil for the host's own.
+	// roots is nil for the host's own.
 	roots   *x509.CertPool
 	issuer  *identity.Issuer
 	mint    *trust.Mint
@@ -85,7 +93,8 @@ type Broker struct {
 func New(config Config) (*Broker, error) {
 	metrics := promauto.With(config.Registerer)
 	b := &Broker{
-		logger: config.Logger, resolver: config.Resolver,
+		logger:   cmp.Or(config.Logger, slog.New(slog.DiscardHandler)),
+		resolver: cmp.Or[Resolver](config.Resolver, net.DefaultResolver), dialer: cmp.Or[Dialer](config.Dialer, &net.Dialer{}),
 		mint:   trust.NewMint(filepath.Join(config.StateDir, "egress-ca.key")),
 		guests: map[*guest.Conn]*Grant{}, live: map[string]*Grant{}, watches: map[watchKey]*watch{},
 		denials: metrics.NewCounterVec(prometheus.CounterOpts{
@@ -94,12 +103,6 @@ func New(config Config) (*Broker, error) {
 		bytes: metrics.NewCounterVec(prometheus.CounterOpts{
 			Name: "warmpool_egress_bytes_total", Help: "Bytes that leases sent to and received from the broker, on connections that have ended.",
 		}, []string{"template", "direction"}),
-	}
-	if b.logger == nil {
-		b.logger = slog.New(slog.DiscardHandler)
-	}
-	if b.resolver == nil {
-		b.resolver = net.DefaultResolver
 	}
 	issuer, err := issuerURL(config.Issuer)
 	if err != nil {
@@ -177,7 +180,7 @@ func (b *Broker) serve(conn *guest.Conn, g *Grant) (previous *Grant) {
 		go b.forget(conn)
 	}
 	b.guests[conn] = g
-	conn.OnEgress(func(request wire.Egress, stream *wire.Stream) { g.handle(request, stream) })
+	conn.OnEgress(g.handle)
 	return previous
 }
 

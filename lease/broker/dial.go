@@ -2,6 +2,7 @@ package broker
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"crypto/tls"
 	"encoding/base64"
@@ -155,13 +156,10 @@ func (f *flow) dial(ctx context.Context, scheme string, r route) (*upstream, err
 		return nil, err
 	}
 	if proxy == nil {
-		return f.adopt(dialFirst(ctx, addrs))
+		return f.adopt(b.dialFirst(ctx, addrs))
 	}
-	port := proxy.Port()
-	if port == "" {
-		port = proxy.Scheme
-	}
-	conn, err := f.adopt(new(net.Dialer).DialContext(ctx, "tcp", net.JoinHostPort(proxy.Hostname(), port)))
+	port := cmp.Or(proxy.Port(), proxy.Scheme)
+	conn, err := f.adopt(b.dialer.DialContext(ctx, "tcp", net.JoinHostPort(proxy.Hostname(), port)))
 	if err != nil || scheme == "http" {
 		return conn, err
 	}
@@ -176,7 +174,7 @@ func (f *flow) dial(ctx context.Context, scheme string, r route) (*upstream, err
 }
 
 // dialFirst starts on each address in turn, without giving up the earlier ones, and keeps the first that answers.
-func dialFirst(ctx context.Context, addrs []netip.AddrPort) (net.Conn, error) {
+func (b *Broker) dialFirst(ctx context.Context, addrs []netip.AddrPort) (net.Conn, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	type result struct {
@@ -190,7 +188,7 @@ func dialFirst(ctx context.Context, addrs []netip.AddrPort) (net.Conn, error) {
 		var next <-chan time.Time
 		if won == nil && len(addrs) > 0 {
 			go func(addr netip.AddrPort) {
-				conn, err := new(net.Dialer).DialContext(ctx, "tcp", addr.String())
+				conn, err := b.dialer.DialContext(ctx, "tcp", addr.String())
 				results <- result{conn, err}
 			}(addrs[0])
 			// Alternate the families: when one address is black-holed, its kin are too.

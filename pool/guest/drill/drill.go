@@ -38,6 +38,7 @@ const (
 	Hunt    Verb = "hunt"    // it was found
 	Escape  Verb = "escape"  // the door opened
 	Secrets Verb = "secrets" // the file, which is the result's name, looks like a credential
+	Send    Verb = "send"    // an answer came to the datagram, which is named "ip:port hex"
 	hold    Verb = "hold"
 )
 
@@ -117,6 +118,8 @@ func run(args []string) error {
 		return hunt(seed, names)
 	case Escape:
 		return escape(seed, names)
+	case Send:
+		return send(names)
 	case Secrets:
 		return secrets()
 	default:
