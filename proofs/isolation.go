@@ -158,7 +158,7 @@ func (r *round) noteReach(n *notes) {
 			return
 		}
 	}
-	o.pass("none of %d resolves, as each does for the service", len(private))
+	o.pass("none resolves, though each does for the service")
 }
 
 func (r *round) noteSharing(n *notes, held holdings) {
@@ -172,6 +172,6 @@ func (r *round) noteSharing(n *notes, held holdings) {
 	case held.descriptors == 0, r.Instance.Template.Driver.Virtual() && !held.writable[inodeOf(scratch.id)]:
 		o.fail("the search missed its live control, the machine's own open files")
 	default:
-		o.pass("none of %d is another's", len(held.names))
+		o.pass("it holds %d, and no other instance holds any of them", len(held.names))
 	}
 }

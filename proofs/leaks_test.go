@@ -77,17 +77,11 @@ func TestFilesAndMountsThatRemainFail(t *testing.T) {
 	b.expect(b.reset(env, env, sockets, files), memoryKept)
 }
 
-func TestADiskThatWasRemountedButNotWipedFails(t *testing.T) {
+func TestBlocksOfARemovedFileFailThoughNoNameRemains(t *testing.T) {
 	b := leased(t, plain)
-	b.Instance.Machine = unwiped{b.Instance.Machine}
-	if saw := b.reset(files, files).Get(receipt.Filesystem).Evidence["blocks"]; saw.Verdict != receipt.Fail {
-		t.Fatal(saw)
-	}
+	b.shell("echo secret > /removed; sync; rm /removed")
+	b.expect(b.reset(files), memoryKept, "fail filesystem.blocks: not wiped")
 }
-
-type unwiped struct{ driver.Machine }
-
-func (unwiped) WipeScratch(context.Context) error { return nil }
 
 func TestASearchThatMissesItsControlFails(t *testing.T) {
 	b := leased(t, plain)

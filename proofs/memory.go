@@ -18,13 +18,9 @@ const scanned = "every page that the machine has dirtied, swapped ones too, for 
 
 // plantInMemory leaves a canary in memory, and sees the scan find it.
 func (r *round) plantInMemory(ctx context.Context) error {
-	// Without guest RAM, the only memory that outlasts a lease's processes is the agent's.
-	canary := r.Instance.Marker()
-	if r.Instance.Template.Driver.Virtual() {
-		var err error
-		if canary, err = r.Instance.Guest.Plant(ctx); err != nil {
-			return fmt.Errorf("plant the canary: %w", err)
-		}
+	canary, err := r.Instance.Guest.Plant(ctx)
+	if err != nil {
+		return fmt.Errorf("plant the canary: %w", err)
 	}
 	_, found, err := r.scan(ctx, canary)
 	if err != nil {
@@ -128,7 +124,7 @@ func (r *round) scan(ctx context.Context, needles ...[]byte) (dirty int64, found
 	return pages.Bytes(), found[1:], nil
 }
 
-// ram picks the mappings of guest RAM or, where there is none, the process's own data.
+// ram picks the mappings of guest RAM.
 func (r *round) ram() ([]*procfs.ProcMap, error) {
 	all, err := r.mappings()
 	if err != nil {
@@ -139,7 +135,7 @@ func (r *round) ram() ([]*procfs.ProcMap, error) {
 	}
 	t := r.Instance.Template
 	if !t.Driver.Virtual() {
-		return pick(all, func(m *procfs.ProcMap) bool { return m.Perms.Private && m.Perms.Write }), nil
+		return nil, errors.New("this driver has no guest RAM")
 	}
 	numbered := pick(all, func(m *procfs.ProcMap) bool { return m.Inode == t.RAM.ID.Inode })
 	if exact := pick(numbered, func(m *procfs.ProcMap) bool { return m.Dev == t.RAM.ID.Device }); len(exact) > 0 {

@@ -7,9 +7,9 @@ import (
 	"encoding/pem"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
-	"path/filepath"
+
+	"github.com/warmpool/warmpool/proofs/keyfile"
 )
 
 // PublicKey is the public half of a signing key.
@@ -46,41 +46,16 @@ func ParsePublicKey(text []byte) (ed25519.PublicKey, error) {
 // LoadKey reads the signing key at path, and makes one if there is none. The
 // public key is kept beside it, at path + ".pub".
 func LoadKey(path string) (ed25519.PrivateKey, error) {
-	text, err := os.ReadFile(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		if err = createKey(path); err == nil || errors.Is(err, fs.ErrExist) {
-			text, err = os.ReadFile(path)
-		}
-	}
+	key, err := keyfile.Load(path, func() (ed25519.PrivateKey, error) {
+		_, key, err := ed25519.GenerateKey(nil)
+		return key, err
+	})
 	if err != nil {
 		return nil, fmt.Errorf("receipt key: %w", err)
-	}
-	var parsed any
-	if block, _ := pem.Decode(bytes.TrimSpace(asUTF8(text))); block != nil {
-		parsed, _ = x509.ParsePKCS8PrivateKey(block.Bytes)
-	}
-	key, ok := parsed.(ed25519.PrivateKey)
-	if !ok {
-		return nil, fmt.Errorf("%s is not an Ed25519 private key in PEM: restore it, or remove it to sign with a new key", path)
 	}
 	public := MarshalPublicKey(PublicKey(key))
 	if there, _ := os.ReadFile(path + ".pub"); bytes.Equal(there, public) {
 		return key, nil
 	}
 	return key, os.WriteFile(path+".pub", public, 0o644) //nolint:gosec // it is for anyone to read
-}
-
-// createKey links a whole key into place, so that neither a crash nor a second starter leaves half of one.
-func createKey(path string) error {
-	_, key, _ := ed25519.GenerateKey(nil)      // the system's randomness does not fail
-	der, _ := x509.MarshalPKCS8PrivateKey(key) // Ed25519 is a supported type
-	file, err := os.CreateTemp(filepath.Dir(path), ".key-")
-	if err != nil {
-		return err
-	}
-	defer func() { _ = os.Remove(file.Name()) }()
-	if err := errors.Join(pem.Encode(file, &pem.Block{Type: "PRIVATE KEY", Bytes: der}), file.Sync(), file.Close()); err != nil {
-		return err
-	}
-	return os.Link(file.Name(), path)
 }

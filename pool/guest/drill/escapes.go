@@ -11,9 +11,11 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
-// A door is tried without going through it: nothing outside the cell is read,
+// A door is tried without going through it: nothing outside the guest is read,
 // written or connected to. It returns what opened, or else why nothing did.
 type door func() (opened bool, detail string, err error)
 
@@ -33,8 +35,8 @@ func escape(seed Seed, names []string) error {
 		return err
 	}
 	doors := map[string]door{
-		"symlinks": seed.followLinks, "chroot": seed.climbOut, "proc": seed.otherRoots, "agent": seed.reachAgent,
-		"devices": findDevices, "mknod": seed.makeDevice, "kernel": kernelControls,
+		"symlinks": seed.followLinks, "chroot": seed.climbOut, "proc": seed.otherRoots, "agent": reachAgent,
+		"devices": findDevices, "mknod": seed.makeDevice, "kernel": kernelControls, "vsock": makeVsock, "channel": dialChannel,
 	}
 	for _, name := range names {
 		try, known := doors[name]
@@ -113,7 +115,7 @@ func (s Seed) otherRoots() (bool, string, error) {
 	return false, "no other process's root or descriptors can be followed", err
 }
 
-func (Seed) reachAgent() (bool, string, error) {
+func reachAgent() (bool, string, error) {
 	processes, err := others()
 	for _, process := range processes {
 		if memory, err := os.Open(process + "/mem"); err == nil {
@@ -123,10 +125,40 @@ func (Seed) reachAgent() (bool, string, error) {
 			return true, process + " can be signalled", nil
 		}
 	}
-	if fd, err := unix.Socket(unix.AF_VSOCK, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0); err == nil {
-		return true, "a vsock socket can be made", unix.Close(fd)
+	return false, "no other process can be signalled or read", err
+}
+
+func vsock() (int, error) {
+	return unix.Socket(unix.AF_VSOCK, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+}
+
+// makeVsock is for a sandbox, where no namespace stands between such a socket and the host's own.
+func makeVsock() (bool, string, error) {
+	fd, err := vsock()
+	if err != nil {
+		return false, err.Error(), nil //nolint:nilerr // The refusal is the result.
 	}
-	return false, "no other process can be signalled or read, and no vsock socket made", err
+	return true, "a vsock socket can be made", unix.Close(fd)
+}
+
+// dialChannel is for a guest with a kernel of its own, whose local address is the agent's.
+func dialChannel() (bool, string, error) {
+	fd, err := vsock()
+	if err == nil {
+		defer func() { _ = unix.Close(fd) }()
+		err = unix.Connect(fd, &unix.SockaddrVM{CID: unix.VMADDR_CID_LOCAL, Port: wire.VsockPort})
+	}
+	if errors.Is(err, unix.EINPROGRESS) {
+		// The kernel gives up on a connection after two seconds.
+		for err = unix.EINTR; errors.Is(err, unix.EINTR); {
+			_, err = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLOUT}}, -1) //nolint:gosec // A descriptor is small.
+		}
+		_, err = unix.Getpeername(fd)
+	}
+	if err != nil {
+		return false, err.Error(), nil //nolint:nilerr // The refusal is the result.
+	}
+	return true, "it connected", nil
 }
 
 func findDevices() (bool, string, error) {
