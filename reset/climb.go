@@ -140,7 +140,7 @@ func (c *climb) attempt(ctx context.Context, level driver.Level, replaced machin
 		attempt.ProofsMS = receipt.Milliseconds(time.Since(proving))
 		err = attempt.Proofs.Err()
 	} else {
-		attempt.Proofs = notRun()
+		attempt.Proofs = notRun(c.earned)
 	}
 	c.earned = attempt.Proofs
 	attempt.Error, attempt.DurationMS = c.public(err), receipt.Milliseconds(time.Since(began))
@@ -148,10 +148,10 @@ func (c *climb) attempt(ctx context.Context, level driver.Level, replaced machin
 }
 
 // notRun is the proofs of an attempt that did not get that far. What was not observed has failed.
-func notRun() (all receipt.Proofs) {
+func notRun(last receipt.Proofs) (all receipt.Proofs) {
 	for _, name := range receipt.Names() {
 		proof := receipt.Proofs{}.Get(name)
-		proof.Witness = receipt.Host
+		proof.Witness, proof.Owner = receipt.Host, last.Get(name).Owner
 		all = append(all, proof)
 	}
 	return all

@@ -240,7 +240,7 @@ func run(s script, sabotage func(*Ladder), seen map[string]int) []string {
 	_ = p.Close()
 	m.work.Wait()
 	m.require(!slices.ContainsFunc(m.machines, func(f *fake) bool { return !f.destroyed }), "Close leaves no machine")
-	slices.SortFunc(m.receipts, func(a, b *receipt.Signed) int { return int(a.Receipt.Chain.Sequence) - int(b.Receipt.Chain.Sequence) }) //nolint:gosec // They are small.
+	slices.SortFunc(m.receipts, func(a, b *receipt.Signed) int { return int(a.Receipt.Chain.Sequence) - int(b.Receipt.Chain.Sequence) })
 	for _, signed := range m.receipts {
 		link := signed.Receipt.Chain
 		m.require(link == m.links[link.Instance] || link == receipt.FirstLink(link.Instance) && m.links[link.Instance].Sequence == 0, "receipts form one chain per instance")

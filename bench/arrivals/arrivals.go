@@ -25,7 +25,7 @@ type Load struct {
 
 // Generate draws the load's arrivals, in order.
 func (l Load) Generate(seed uint64) []Arrival {
-	random := rand.New(rand.NewPCG(seed, 0)) //nolint:gosec // A load must be repeatable.
+	random := rand.New(rand.NewPCG(seed, 0))
 	times := l.Shape(random, l.Length.Seconds())
 	all := make([]Arrival, len(times))
 	for i, at := range times {

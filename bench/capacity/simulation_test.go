@@ -107,7 +107,7 @@ func (s scenario) replay(t *testing.T, warmMin, warmMax int) (r result) {
 	t.Helper()
 	load := s.Generate(s.seed)
 	synctest.Test(t, func(t *testing.T) {
-		h := &host{cores: s.cores, random: rand.New(rand.NewPCG(s.seed, 1))} //nolint:gosec // It must be repeatable.
+		h := &host{cores: s.cores, random: rand.New(rand.NewPCG(s.seed, 1))}
 		p, err := pool.New[*host](pool.Config{Host: sizing.Host{CPUs: s.cores, Memory: 1 << 40}})
 		if err != nil {
 			t.Fatal(err)
