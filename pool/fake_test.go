@@ -28,8 +28,8 @@ type ladder struct {
 	info pool.LadderInfo
 
 	mu sync.Mutex
-	// broken fails restores, and delay lengthens them.
-	broken                bool
+	// broken fails restores, and delay lengthens them. What is restored while doomed dies once it is idle.
+	broken, doomed        bool
 	delay                 time.Duration
 	restores, live        int
 	running, mostRunning  int
@@ -128,8 +128,12 @@ func (i *instance) Alive() (alive bool) {
 	return alive
 }
 
-func (i *instance) Park(context.Context) error {
-	i.ladder.with(func() { i.parked = true })
+func (i *instance) Park(ctx context.Context) error {
+	var doomed bool
+	i.ladder.with(func() { i.parked, doomed = true, i.ladder.doomed })
+	if doomed {
+		return i.Destroy(ctx)
+	}
 	return nil
 }
 

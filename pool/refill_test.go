@@ -231,3 +231,16 @@ func TestARemovedTemplateRefusesAcquiresAndGoesWithItsLastLease(t *testing.T) {
 		r.acquire("a", "")
 	})
 }
+
+func TestInstancesThatKeepDyingAreReplacedEverMoreSlowly(t *testing.T) {
+	l := newLadder("v1")
+	withTemplate(t, pool.Template{WarmMin: 1, WarmMax: 1}, l, func(r rig) {
+		l.with(func() { l.doomed = true })
+		r.release(r.acquire("a", ""))
+		r.after(5 * time.Minute)
+		if restores := l.count(&l.restores); restores < 20 || restores > 100 {
+			r.Errorf("%d restores in five minutes", restores)
+		}
+		equal(r, "cause", strings.Contains(r.after(0).Failure.Cause, "keep dying"), true)
+	})
+}

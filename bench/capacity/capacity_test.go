@@ -87,7 +87,7 @@ func BenchmarkSizing(b *testing.B) {
 func compare(t *testing.T) {
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	defer func() { _ = table.Flush() }()
-	_, _ = fmt.Fprintln(table, "\nload, hold\tcores\tleases\tp95\tidle instance-s\trestores a lease\tturns a minute\tfixed size\tfixed idle\tidle ratio\tplan")
+	_, _ = fmt.Fprintln(table, "\nload, hold\tcores\tleases\tp95\tidle instance-s\trestores a lease\tturns a minute\tfixed size\tfixed idle\tratio\tplan")
 	row := func(s scenario, plan any) (ratio float64, size int) {
 		sized := s.adaptive(t)
 		size, fixed := s.smallestFixed(t)
