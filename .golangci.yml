@@ -68,6 +68,10 @@ linters:
           files: ["${base-path}/lease/**"]
           deny:
             - { pkg: github.com/warmpool/warmpool/bench, desc: lease is below bench }
+        drill:
+          files: ["$all", "!${base-path}/lease/signoff/**", "!$test"]
+          deny:
+            - { pkg: github.com/warmpool/warmpool/reset/drill, desc: only the sign-off may leave a rung out }
         client:
           list-mode: lax
           files: ["${base-path}/lease/*.go", "${base-path}/lease/api/**", "!$test"]

@@ -81,7 +81,7 @@ func (v *version[I]) fail(err error) {
 
 func (v *version[I]) succeed() {
 	// That an instance starts is no news when the trouble is that they die.
-	if v.deaths.TokensAt(v.group.pool.clock.Now()) >= 1 {
+	if v.deaths.TokensAt(v.group.pool.clock.Now()) >= deathBurst {
 		v.backoff.Reset()
 	}
 	if v.failure != nil {

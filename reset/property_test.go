@@ -39,7 +39,8 @@ type action struct {
 var actions = rapid.Custom(func(t *rapid.T) action {
 	return action{
 		Kind: rapid.SampledFrom([]string{
-			"acquire", "release", "pause", "acquire", "release", "pause", "arm", "cancel", "kill", "release and cancel", "roll",
+			"acquire", "release", "pause", "come back", "release", "pause", "acquire", "come back and fail",
+			"arm", "cancel", "kill", "release and cancel", "roll",
 		}).Draw(t, "kind"),
 		Step: rapid.SampledFrom([]string{
 			"prove", "restore", "stop", "plant", "env", "sockets", "filesystem", "page-cache", "warm", "park", "destroy",
@@ -59,7 +60,7 @@ var scripts = rapid.Custom(func(t *rapid.T) script {
 			Name: "t", WarmMin: rapid.IntRange(0, most).Draw(t, "warm.min"), WarmMax: most,
 			MaxLeases: rapid.IntRange(2, 4).Draw(t, "max_leases"), MaxAge: time.Minute,
 		},
-		Actions: rapid.SliceOfN(actions, 40, 120).Draw(t, "actions"),
+		Actions: rapid.SliceOfN(actions, 30, 80).Draw(t, "actions"),
 	}
 })
 
@@ -126,7 +127,7 @@ func (m *model) release(ctx context.Context, pick int) {
 	if len(m.held) == 0 {
 		return
 	}
-	pick %= len(m.held)
+	pick = (pick + len(m.held)) % len(m.held)
 	claim := m.held[pick]
 	m.held = slices.Delete(m.held, pick, pick+1)
 	f := m.machineOf(claim)
@@ -165,6 +166,18 @@ func (m *model) act(a action) {
 		ctx, cancel := context.WithCancel(context.Background())
 		m.waiters = append(m.waiters, cancel)
 		m.work.Go(func() { _ = m.acquire(ctx, a.User, a.Time) })
+	case "come back", "come back and fail":
+		// Reuse needs one subject to return in peace, which single actions rarely add up to.
+		for n := range a.Pick + 2 {
+			if m.acquire(context.Background(), a.User, time.Second) != nil {
+				return
+			}
+			if n == 1 && a.Kind == "come back and fail" {
+				m.arm(a.Step, a.Mishap)
+			}
+			m.release(context.Background(), -1)
+			time.Sleep(20 * stepTime)
+		}
 	case "cancel":
 		if len(m.waiters) > a.Pick {
 			m.waiters[len(m.waiters)-1-a.Pick]()
