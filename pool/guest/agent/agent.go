@@ -46,8 +46,8 @@ func Run(args []string) error {
 		return errors.New("this program is a guest's first process; use `warmpool` instead")
 	}
 	start := startMachine
-	if len(args) > 0 && args[0] == "sandbox" {
-		start = startSandbox
+	if len(args) == 2 && args[0] == "sandbox" {
+		start = func() (platform, error) { return startSandbox(args[1]) }
 	}
 	host, err := start()
 	if err != nil {

@@ -73,7 +73,7 @@ func serveSerial(handle func(*wire.Session)) error {
 	if err != nil {
 		return err
 	}
-	line := wire.NewLine(serialPort{port})
+	line := wire.NewLine(lasting{port})
 	for {
 		session, err := line.Accept()
 		if err == nil {
@@ -87,7 +87,7 @@ func serveSerial(handle func(*wire.Session)) error {
 	}
 }
 
-// serialPort outlives its sessions.
-type serialPort struct{ io.ReadWriter }
+// lasting is a channel that outlives its sessions.
+type lasting struct{ io.ReadWriter }
 
-func (serialPort) Close() error { return nil }
+func (lasting) Close() error { return nil }

@@ -97,6 +97,8 @@ func (c *cell) start(request *wire.Exec) (*process, wire.Message, error) {
 	p.stdio.attach(&s)
 	s.Limit(markResource, markBase+uint64(p.number))
 	c.enter(&s, user)
+	// After the change of user, which would otherwise refuse the exec in a full cell.
+	s.Limit(unix.RLIMIT_NPROC, uint64(c.config.Processes))
 	chdir := s.Do("enter "+dir, unix.SYS_CHDIR, s.Text(dir))
 	getpid := s.Try(unix.SYS_GETPID)
 	s.UnblockSignals()

@@ -1,5 +1,91 @@
 package agent
 
-import "errors"
+import (
+	"errors"
+	"os"
+	"strconv"
 
-func startSandbox() (platform, error) { return nil, errors.New("no sandbox") }
+	"golang.org/x/sys/unix"
+
+	"github.com/warmpool/warmpool/pool/guest/wire"
+	"github.com/warmpool/warmpool/pool/spawn"
+)
+
+// sandbox is the platform under an OCI runtime, which has mounted the image
+// and the scratch space, and passes the channel as descriptor 3. The clock,
+// the entropy and the memory cap are the host's.
+type sandbox struct {
+	gvisor bool
+	// cgroupProcs is gVisor's own pids controller, which holds the cell's root to the limit too.
+	cgroupProcs int
+}
+
+const (
+	sandboxChannel = 3
+	gvisorCgroup   = "/run/cgroup"
+)
+
+func startSandbox(runtime string) (platform, error) {
+	unix.Umask(0o022)
+	unix.CloseOnExec(sandboxChannel)
+	s := &sandbox{gvisor: runtime == "gvisor"}
+	// Set explicitly, or Go would keep a raised limit to itself.
+	var files unix.Rlimit
+	err := errors.Join(unix.Getrlimit(unix.RLIMIT_NOFILE, &files), unix.Setrlimit(unix.RLIMIT_NOFILE, &files))
+	return s, errors.Join(err, unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0))
+}
+
+// serve ends, and the sandbox with it, when the service has gone.
+func (*sandbox) serve(handle func(*wire.Session)) error {
+	line := wire.NewLine(lasting{pollable(sandboxChannel)})
+	for {
+		session, err := line.Accept()
+		if err != nil {
+			return err
+		}
+		handle(session)
+	}
+}
+
+func (*sandbox) renew([]byte, int64) error { return nil }
+func (*sandbox) oomKills() int             { return 0 }
+
+func (s *sandbox) limitProcesses(n int) error {
+	if !s.gvisor {
+		return nil
+	}
+	if err := errors.Join(os.Mkdir(gvisorCgroup, 0o755), mount("cgroup", gvisorCgroup, "cgroup", 0, "pids")); err != nil {
+		return err
+	}
+	err := errors.Join(os.Mkdir(gvisorCgroup+"/cell", 0o755), writeControl(gvisorCgroup+"/cell/pids.max", strconv.Itoa(n)))
+	if err == nil {
+		s.cgroupProcs, err = unix.Open(gvisorCgroup+"/cell/cgroup.procs", unix.O_WRONLY|unix.O_CLOEXEC, 0)
+	}
+	return err
+}
+
+func (s *sandbox) admit(script *spawn.Script) {
+	if s.gvisor {
+		script.Do("join the cgroup", unix.SYS_WRITE, uintptr(s.cgroupProcs), script.Text("0"), 1)
+		return
+	}
+	// At the memory cap, the host kills a command and not the agent. Descriptor 2 is about to be replaced.
+	script.Try(unix.SYS_CLOSE, 2)
+	script.Open("/proc/self/oom_score_adj", unix.O_WRONLY)
+	script.Do("volunteer for the OOM killer", unix.SYS_WRITE, 2, script.Text("1000"), 4)
+}
+
+func (s *sandbox) mountScratch() (string, error) {
+	if s.gvisor {
+		return "", nil
+	}
+	return ",userxattr,volatile", nil
+}
+
+// unmountScratch deletes the layers; the host then discards their blocks.
+func (*sandbox) unmountScratch(release func()) error {
+	release()
+	return errors.Join(os.RemoveAll(upperDir), os.RemoveAll(workDir))
+}
+
+func (*sandbox) dropCaches() error { return errors.New("the page cache is the host's") }

@@ -1,0 +1,68 @@
+package drivertest
+
+import (
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/warmpool/warmpool/pool/guest/wire"
+)
+
+// beside runs exceed next to a neighbour, which must lose nothing by it.
+func beside(exceed func(guest)) func(guest) {
+	return func(g guest) {
+		neighbour := start(g.t, g.Template)
+		neighbour.sh("sleep 300 >/dev/null 2>&1 &")
+		exceed(g)
+		neighbour.expect("head -c 1000000 /dev/zero >/tmp/room && pidof sleep | wc -w", "1")
+		g.must(g.Guest.Stop(g.ctx()))
+		g.expect("echo fine", "fine")
+	}
+}
+
+var capChecks = []check{
+	{"MemoryCapHolds", beside(func(g guest) {
+		// It grows step by step, since a guest kernel refuses outright one allocation larger than its RAM.
+		hog := wire.Exec{Argv: []string{"awk", `BEGIN { s = sprintf("%4000000s", ""); for (i = 0; i < 1000; i++) a[i] = s i }`}}
+		if exit, output := g.run(hog); exit.Reason != wire.OutOfMemory {
+			g.t.Errorf("the hog %s: %s", &exit, output)
+		}
+	})},
+	{"ProcessCapHolds", beside(func(g guest) {
+		exit, output := g.run(shell(`i=0; while test $i -lt 200; do sleep 300 >/dev/null 2>&1 & i=$((i+1)); echo $i; done`))
+		fields := strings.Fields(output)
+		started := 0
+		for _, field := range fields {
+			if n, err := strconv.Atoi(field); err == nil {
+				started = max(started, n)
+			}
+		}
+		if exit.Code == 0 || started >= caps.Processes || started < caps.Processes/2 {
+			g.t.Errorf("started %d processes under a cap of %d, and %s", started, caps.Processes, &exit)
+		}
+		g.expect("echo the next command runs", "the next command runs")
+	})},
+	{"DiskCapHoldsAndIsNotMemory", beside(func(g guest) {
+		_, output := g.run(shell("dd if=/dev/zero of=/tmp/fill bs=1M count=1000; stat -c %s /tmp/fill; rm /tmp/fill"))
+		fields := strings.Fields(output)
+		size, _ := strconv.ParseInt(fields[len(fields)-1], 10, 64)
+		if !strings.Contains(output, "No space left") || size > caps.Disk || size <= caps.Memory {
+			g.t.Errorf("wrote %d bytes under a cap of %d: %s", size, caps.Disk, output)
+		}
+	})},
+	{"CPUCapHolds", beside(func(g guest) {
+		// Load can only lower the ratio of CPU used to time passed.
+		began := time.Now()
+		output := g.sh(`for i in 1 2 3; do awk 'BEGIN { end = systime() + 2; while (systime() < end) for (i = 0; i < 2000; i++) {} }' & done; wait; times`)
+		passed := time.Since(began)
+		var used time.Duration
+		for field := range strings.FieldsSeq(output) {
+			spent, err := time.ParseDuration(field)
+			g.must(err)
+			used += spent
+		}
+		if used == 0 || used > passed*time.Duration(caps.CPUs)*5/4+100*time.Millisecond {
+			g.t.Errorf("three busy processes used %s of CPU in %s", used, passed)
+		}
+	})},
+}

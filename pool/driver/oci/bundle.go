@@ -1,0 +1,88 @@
+package oci
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
+)
+
+// bundleDir is an empty folder on the host. In each sandbox's own mount
+// namespace a tmpfs lies on it, with the bundle and the runtime's state. So the
+// runtime needs no way into the state folder, and no mount outlives it.
+const (
+	bundleDir  = "/run/warmpool-bundle"
+	lowerDir   = bundleDir + "/lower"
+	scratchDir = bundleDir + "/scratch"
+	pidFile    = "pid"
+)
+
+// mountBundle runs on the thread that then starts the runtime.
+func (m *machine) mountBundle(i *image, scratch *loop, agentID int) error {
+	config, err := i.driver.config(i.spec, agentID)
+	if err != nil {
+		return err
+	}
+	text, err := json.Marshal(config)
+	if err != nil {
+		return err
+	}
+	steps := []func() error{
+		func() error { return os.MkdirAll(bundleDir, 0o755) },
+		func() error { return os.NewSyscallError("unshare", unix.Unshare(unix.CLONE_NEWNS)) },
+		func() error { return mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") },
+		func() error { return mount("bundle", bundleDir, "tmpfs", 0, "mode=755") },
+		func() error { return layOut(text) },
+		func() error { return mount(i.spec.Agent, bundleDir+"/rootfs/agent", "", unix.MS_BIND, "") },
+		func() error { return mount(i.root.Name(), lowerDir, "ext4", unix.MS_RDONLY|unix.MS_NODEV, "") },
+		func() error {
+			const options = "nobarrier,noinit_itable,no_prefetch_block_bitmaps"
+			return mount(scratch.Name(), scratchDir, "ext4", unix.MS_NODEV|unix.MS_NOATIME, options)
+		},
+		func() error { return os.Chown(scratchDir, agentID, agentID) },
+		func() error {
+			var errs [3]error
+			m.bundle, errs[0] = os.Open(bundleDir)
+			m.lower, errs[1] = os.Open(lowerDir)
+			m.scratch, errs[2] = os.Open(scratchDir)
+			return errors.Join(errs[:]...)
+		},
+	}
+	for _, step := range steps {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func layOut(config []byte) error {
+	unix.Umask(0o022) // This thread's alone, since the unshare.
+	var errs []error
+	for _, dir := range []string{"lower", "scratch", "rootfs", "rootfs/lower", "rootfs/scratch", "rootfs/run", "rootfs/proc", "rootfs/sys", "rootfs/dev"} {
+		errs = append(errs, os.Mkdir(bundleDir+"/"+dir, 0o755))
+	}
+	return errors.Join(append(errs, os.WriteFile(bundleDir+"/rootfs/agent", nil, 0o600), os.WriteFile(bundleDir+"/config.json", config, 0o600))...)
+}
+
+// cgroupMounts lists where the host has cgroup hierarchies.
+func cgroupMounts() (points []string, err error) {
+	mounts, err := procfs.GetMounts()
+	for _, m := range mounts {
+		if strings.HasPrefix(m.FSType, "cgroup") {
+			points = append(points, m.MountPoint)
+		}
+	}
+	return points, err
+}
+
+func mount(source, target, kind string, flags uintptr, options string) error {
+	if err := unix.Mount(source, target, kind, flags, options); err != nil {
+		return fmt.Errorf("mount %s: %w", target, err)
+	}
+	return nil
+}
