@@ -96,7 +96,8 @@ func (p *Process) Wait(stdout, stderr io.Writer) (wire.Exit, error) {
 // explain adds what only the host knows.
 func (p *Process) explain(exit wire.Exit) wire.Exit {
 	exit.Message = wire.Printable(exit.Message)
-	if p.conn.oomKills != nil && exit.MayBeOutOfMemory() {
+	// Any failure counts, since gVisor does not report the host's kill as a signal.
+	if p.conn.oomKills != nil && exit.Code != 0 && exit.Reason <= wire.Signalled {
 		if kills, err := p.conn.oomKills(); err == nil && p.conn.oomSeen.Swap(int64(kills)) < int64(kills) {
 			exit.Reason = wire.OutOfMemory
 		}

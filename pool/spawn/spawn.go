@@ -30,6 +30,8 @@ const (
 	exitOnError = iota
 	continueOnError
 	skipNextOnError
+	// jumpOnZero goes on at args[5], for args[4] steps, when the call returns zero: in a clone, the child does.
+	jumpOnZero
 	notRun   = 1 << 62
 	maxErrno = 4095
 )
@@ -40,8 +42,11 @@ type Script struct {
 	steps []Step
 	names []string
 	// pinned keeps what the steps point to, on the heap, where it does not move.
-	pinned []any
-	masks  [2]uint64
+	pinned  []any
+	masks   [2]uint64
+	pause   *pause
+	nursery *Nursery
+	pid     int
 }
 
 // Ref names a step of a script.
@@ -142,44 +147,62 @@ func (s *Script) UnblockSignals() {
 // Start runs the script in a child made with the given clone flags, and
 // returns once the child has called exec or ended. On an error it was reaped.
 func (s *Script) Start(flags uintptr) (pid int, err error) {
-	if pid, err = s.Detach(flags | unix.CLONE_VFORK); err != nil {
+	if s.pause != nil {
+		err = s.pause.start(s, flags)
+	} else {
+		s.pid, err = s.detach(flags | unix.CLONE_VFORK)
+	}
+	if err != nil {
 		return 0, err
 	}
 	for i, step := range s.steps {
-		if _, err := s.Result(Ref(i)); step.onError == exitOnError && step.result != notRun && err != nil {
-			Reap(pid)
+		if _, err := decode(step.result); step.onError == exitOnError && step.result != notRun && err != nil {
+			s.Wait()
 			return 0, fmt.Errorf("%s: %w", s.names[i], err)
 		}
 	}
-	return pid, nil
+	return s.pid, nil
 }
 
-// Run is Start for a script that does not exec.
+// Wait reaps the child. Outside a nursery, it holds a thread meanwhile.
+func (s *Script) Wait() unix.WaitStatus {
+	if s.nursery != nil {
+		return s.nursery.wait(s.pid)
+	}
+	return Reap(s.pid)
+}
+
+// Run is Start and Wait, for a script that does not exec.
 func (s *Script) Run(flags uintptr) error {
-	pid, err := s.Start(flags)
-	if err != nil {
+	if _, err := s.Start(flags); err != nil {
 		return err
 	}
-	if status := Reap(pid); status.Signaled() {
+	if status := s.Wait(); status.Signaled() {
 		return fmt.Errorf("helper process killed by %s", status.Signal())
 	}
 	return nil
 }
 
-// Detach starts the child without waiting. Keep the script until it is reaped.
-func (s *Script) Detach(flags uintptr) (pid int, err error) {
-	s.masks[0] = ^uint64(0)
-	result := cloneInSyscall(flags|unix.CLONE_VM|uintptr(unix.SIGCHLD), &s.steps[0], uintptr(len(s.steps)), &s.masks)
-	runtime.KeepAlive(s)
-	if result >= ^uintptr(maxErrno-1) {
-		return 0, fmt.Errorf("clone: %w", syscall.Errno(-result))
+// detach starts the child, which reads the script for as long as it runs.
+func (s *Script) detach(flags uintptr) (pid int, err error) {
+	defer runtime.KeepAlive(s)
+	if flags |= unix.CLONE_VM | uintptr(unix.SIGCHLD); s.nursery != nil {
+		pid, err = s.nursery.start(flags, s.steps)
+	} else {
+		s.masks[0] = ^uint64(0)
+		pid, err = decode(cloneInSyscall(flags, &s.steps[0], uintptr(len(s.steps)), &s.masks))
 	}
-	return int(result), nil
+	if err != nil {
+		return 0, fmt.Errorf("clone: %w", err)
+	}
+	return pid, nil
 }
 
 // Result is what a step returned. One that never returned gives ECANCELED.
-func (s *Script) Result(ref Ref) (int, error) {
-	switch result := s.steps[ref].result; {
+func (s *Script) Result(ref Ref) (int, error) { return decode(s.steps[ref].result) }
+
+func decode(result uintptr) (int, error) {
+	switch {
 	case result == notRun:
 		return -1, unix.ECANCELED
 	case result >= ^uintptr(maxErrno-1):
@@ -189,8 +212,8 @@ func (s *Script) Result(ref Ref) (int, error) {
 	}
 }
 
-// cloneInSyscall tells the scheduler of the wait, so that a child which is
-// stopped before its exec holds up one thread and not the collector.
+// cloneInSyscall tells the scheduler of the wait, which lasts until the
+// child's exec, so that it holds up one thread and not the collector.
 //
 //go:nosplit
 //go:norace

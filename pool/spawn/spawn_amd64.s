@@ -57,12 +57,23 @@ step:
 	MOVQ  (Step_args+32)(R12), R8
 	MOVQ  (Step_args+40)(R12), R9
 	SYSCALL
+	MOVQ  Step_onError(R12), BX
+	CMPQ  BX, $const_jumpOnZero
+	JNE   store
+	TESTQ AX, AX
+	JNE   store
+	MOVQ  R8, R13
+	MOVQ  R9, R12
+	JMP   step
+
+store:
 	MOVQ  AX, Step_result(R12)
 	CMPQ  AX, $-const_maxErrno
 	JCS   next
-	CMPQ  Step_onError(R12), $const_continueOnError
-	JEQ   next
-	JCS   exit
+	CMPQ  BX, $const_exitOnError
+	JEQ   exit
+	CMPQ  BX, $const_skipNextOnError
+	JNE   next
 	ADDQ  $Step__size, R12
 	DECQ  R13
 	JMP   next

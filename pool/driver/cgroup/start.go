@@ -17,28 +17,28 @@ import (
 // namespaces that it unshares.
 func (g *Group) Start(cmd *exec.Cmd, prepare func() error) error {
 	return onThrowawayThread(func() error {
-		if prepare != nil {
-			if err := prepare(); err != nil {
+		if g.V2 {
+			folder, err := os.Open(g.CPU)
+			if err != nil {
 				return err
 			}
-		}
-		if !g.V2 {
+			defer func() { _ = folder.Close() }()
+			if cmd.SysProcAttr == nil {
+				cmd.SysProcAttr = &syscall.SysProcAttr{}
+			}
+			cmd.SysProcAttr.UseCgroupFD, cmd.SysProcAttr.CgroupFD = true, int(folder.Fd())
+		} else {
 			for _, folder := range g.folders() {
 				if err := write(folder, "tasks", "0"); err != nil {
 					return err
 				}
 			}
-			return cmd.Start()
 		}
-		folder, err := os.Open(g.CPU)
-		if err != nil {
-			return err
+		if prepare != nil {
+			if err := prepare(); err != nil {
+				return err
+			}
 		}
-		defer func() { _ = folder.Close() }()
-		if cmd.SysProcAttr == nil {
-			cmd.SysProcAttr = &syscall.SysProcAttr{}
-		}
-		cmd.SysProcAttr.UseCgroupFD, cmd.SysProcAttr.CgroupFD = true, int(folder.Fd())
 		return cmd.Start()
 	})
 }

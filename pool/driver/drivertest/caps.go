@@ -5,6 +5,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/prometheus/procfs"
+
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
@@ -38,12 +40,12 @@ var capChecks = []check{
 			}
 		}
 		if exit.Code == 0 || started >= caps.Processes || started < caps.Processes/2 {
-			g.t.Errorf("started %d processes under a cap of %d, and %s", started, caps.Processes, &exit)
+			g.t.Errorf("started %d processes under a cap of %d, and %s: %s", started, caps.Processes, &exit, fields[max(0, len(fields)-12):])
 		}
 		g.expect("echo the next command runs", "the next command runs")
 	})},
 	{"DiskCapHoldsAndIsNotMemory", beside(func(g guest) {
-		_, output := g.run(shell("dd if=/dev/zero of=/tmp/fill bs=1M count=1000; stat -c %s /tmp/fill; rm /tmp/fill"))
+		_, output := g.run(shell("dd if=/dev/zero of=/tmp/fill bs=1M count=1000 2>&1; stat -c %s /tmp/fill; rm /tmp/fill"))
 		fields := strings.Fields(output)
 		size, _ := strconv.ParseInt(fields[len(fields)-1], 10, 64)
 		if !strings.Contains(output, "No space left") || size > caps.Disk || size <= caps.Memory {
@@ -51,18 +53,39 @@ var capChecks = []check{
 		}
 	})},
 	{"CPUCapHolds", beside(func(g guest) {
+		g.sh("for i in 1 2 3; do (while :; do :; done) >/dev/null 2>&1 & done")
 		// Load can only lower the ratio of CPU used to time passed.
-		began := time.Now()
-		output := g.sh(`for i in 1 2 3; do awk 'BEGIN { end = systime() + 2; while (systime() < end) for (i = 0; i < 2000; i++) {} }' & done; wait; times`)
-		passed := time.Since(began)
+		began, before := time.Now(), g.hostCPU()
 		var used time.Duration
-		for field := range strings.FieldsSeq(output) {
-			spent, err := time.ParseDuration(field)
-			g.must(err)
-			used += spent
-		}
-		if used == 0 || used > passed*time.Duration(caps.CPUs)*5/4+100*time.Millisecond {
+		g.eventually(func() bool {
+			time.Sleep(100 * time.Millisecond) // Reading /proc costs CPU that the guest could have taken.
+			used = g.hostCPU() - before
+			return used > time.Second
+		})
+		if passed := time.Since(began); used > passed*time.Duration(caps.CPUs)*5/4+100*time.Millisecond {
 			g.t.Errorf("three busy processes used %s of CPU in %s", used, passed)
 		}
 	})},
+}
+
+// hostCPU is what the machine's process and its live descendants have used, as the host counts it.
+func (g guest) hostCPU() (used time.Duration) {
+	g.t.Helper()
+	all, err := procfs.AllProcs()
+	g.must(err)
+	stats := map[int]procfs.ProcStat{}
+	for _, proc := range all {
+		if stat, err := proc.Stat(); err == nil {
+			stats[proc.PID] = stat
+		}
+	}
+	for pid, stat := range stats {
+		for pid > 1 && pid != g.Machine.PID() {
+			pid = stats[pid].PPID
+		}
+		if pid == g.Machine.PID() {
+			used += time.Duration(stat.CPUTime() * float64(time.Second))
+		}
+	}
+	return used
 }

@@ -16,7 +16,7 @@ import (
 )
 
 // Small caps are quick to exceed.
-var caps = driver.Caps{CPUs: 1, Memory: 192 << 20, Disk: 384 << 20, Processes: 64}
+var caps = driver.Caps{CPUs: 1, Memory: 192 << 20, Disk: 384 << 20, Processes: 32}
 
 // guest is an instance under test.
 type guest struct {

@@ -112,7 +112,7 @@ var execChecks = []check{
 	}},
 	{"CellCannotReachTheAgentOrTheKernel", func(g guest) {
 		for _, attempt := range []string{
-			"cat /proc/1/environ", "ls /proc/1/root/", "ls /proc/1/fd/0/", "mknod /tmp/disk b 254 0 && head -c1 /tmp/disk",
+			": </proc/1/mem", "ls /proc/1/root/", "ls /proc/1/fd/0/", "mknod /tmp/disk b 254 0 && head -c1 /tmp/disk",
 			"echo x >/proc/sys/kernel/core_pattern", "umount /dev/null", "mount -o remount,bind,rw /dev && touch /dev/x",
 		} {
 			if exit, output := g.run(shell(attempt)); exit.Code == 0 {

@@ -94,10 +94,14 @@ var machineChecks = []check{
 		g.must(err)
 		for range 2 {
 			g.must(g.Begin(g.ctx(), []string{"LEASE=yes"}))
-			g.sh(`head -c 30000000 /dev/urandom >/var/big; touch /dev/shm/x; rm /bin/ls; mount -t tmpfs x /root; hostname taken
+			g.sh(`yes | dd of=/var/big bs=1M count=20 iflag=fullblock; touch /dev/shm/x; rm /bin/ls; mount -t tmpfs x /root; hostname taken
 				(setsid nc -l -p 99 >/dev/null 2>&1 &); until netstat -ltn | grep -q :99; do sleep 0.05; done`)
 			_, findings := g.survey()
-			for _, name := range []string{"files", "mounts", "processes", "sockets"} {
+			planted := []string{"files", "processes", "sockets"}
+			if g.Template.Driver.Boundary != driver.BoundaryUserKernel { // gVisor lets no command mount.
+				planted = append(planted, "mounts")
+			}
+			for _, name := range planted {
 				if findings[name].Count == 0 {
 					g.t.Errorf("the survey missed the %s: %+v", name, findings[name])
 				}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"strings"
+	"sync"
 
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
@@ -35,6 +36,7 @@ func (m *machine) mountBundle(i *image, scratch *loop, agentID int) error {
 		func() error { return os.MkdirAll(bundleDir, 0o755) },
 		func() error { return os.NewSyscallError("unshare", unix.Unshare(unix.CLONE_NEWNS)) },
 		func() error { return mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") },
+		freezeCgroups,
 		func() error { return mount("bundle", bundleDir, "tmpfs", 0, "mode=755") },
 		func() error { return layOut(text) },
 		func() error { return mount(i.spec.Agent, bundleDir+"/rootfs/agent", "", unix.MS_BIND, "") },
@@ -69,8 +71,17 @@ func layOut(config []byte) error {
 	return errors.Join(append(errs, os.WriteFile(bundleDir+"/rootfs/agent", nil, 0o600), os.WriteFile(bundleDir+"/config.json", config, 0o600))...)
 }
 
-// cgroupMounts lists where the host has cgroup hierarchies.
-func cgroupMounts() (points []string, err error) {
+// freezeCgroups makes every hierarchy read-only here, so that a rootless runc
+// leaves the sandbox in our group. Moving it would stall every fork on the host.
+func freezeCgroups() error {
+	points, err := cgroupMounts()
+	for _, point := range points {
+		err = errors.Join(err, mount("", point, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, ""))
+	}
+	return err
+}
+
+var cgroupMounts = sync.OnceValues(func() (points []string, err error) {
 	mounts, err := procfs.GetMounts()
 	for _, m := range mounts {
 		if strings.HasPrefix(m.FSType, "cgroup") {
@@ -78,7 +89,7 @@ func cgroupMounts() (points []string, err error) {
 		}
 	}
 	return points, err
-}
+})
 
 func mount(source, target, kind string, flags uintptr, options string) error {
 	if err := unix.Mount(source, target, kind, flags, options); err != nil {

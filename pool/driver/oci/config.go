@@ -12,8 +12,7 @@ import (
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
-// What the agent needs to build a cell, inside the sandbox's user namespace. The
-// bounding set stays whole only in the cell's, which starts anew.
+// What the agent needs to build a cell, inside the sandbox's user namespace.
 var agentCapabilities = []string{
 	"CAP_SYS_ADMIN", "CAP_NET_ADMIN", "CAP_NET_BIND_SERVICE", "CAP_SYS_CHROOT", "CAP_SYS_RESOURCE", "CAP_SYS_PTRACE",
 	"CAP_SETUID", "CAP_SETGID", "CAP_SETFCAP", "CAP_KILL", "CAP_MKNOD",

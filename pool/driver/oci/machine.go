@@ -208,11 +208,6 @@ func (m *machine) kill(ctx context.Context) error {
 func (m *machine) Destroy(ctx context.Context) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.scratch != nil {
-		// EXT4_IOC_SHUTDOWN, without a flush: the last unmount would write out what is about to be deleted.
-		const shutdown, noFlush = 0x8004587d, 2
-		_ = unix.IoctlSetPointerInt(int(m.scratch.Fd()), shutdown, noFlush)
-	}
 	err := m.kill(ctx)
 	if m.group != nil {
 		err = errors.Join(err, m.group.Remove(ctx))

@@ -30,6 +30,9 @@ type platform interface {
 	// renew takes entropy, which may be empty, and the time from the host.
 	renew(entropy []byte, now int64) error
 	limitProcesses(n int) error
+	// joinsUserNamespaces is false on gVisor, which cannot. There each command gets
+	// one of its own, with the same IDs, and so cannot change the cell's mounts or name.
+	joinsUserNamespaces() bool
 	// admit adds the steps that put a new process under the cell's caps.
 	admit(s *spawn.Script)
 	// oomKills counts the cell's processes killed for memory, where the guest can know.

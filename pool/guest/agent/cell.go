@@ -144,16 +144,15 @@ func (c *cell) stop(request *wire.Stop) error {
 	if c.leased {
 		return errors.New("a cell that was leased cannot be a baseline")
 	}
-	c.takeBaseline()
-	return nil
+	return c.takeBaseline()
 }
 
 // killAll reports whether there was nothing left to kill. Sent from inside
 // the PID namespace, one kill reaches all of it, however fast it forks.
 func (c *cell) killAll() (bool, error) {
-	var s spawn.Script
+	s := new(spawn.Script).In(c.root.nursery)
 	kill := s.Try(unix.SYS_KILL, ^uintptr(0), uintptr(unix.SIGKILL))
-	if err := c.inside(func() error { return s.Run(0) }); err != nil {
+	if err := s.Run(0); err != nil {
 		return false, err
 	}
 	_, err := s.Result(kill)

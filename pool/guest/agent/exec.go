@@ -19,21 +19,22 @@ import (
 // process is a command that the host started.
 type process struct {
 	number, pid, cellPID int
+	script               *spawn.Script
 	stdio                *stdio
 	oomKillsBefore       int
 
-	// mu keeps a signal from reaching the PID once it has been given up.
+	// mu orders the command's end against what is done to it.
 	mu     sync.Mutex
 	reaped bool
 	reason wire.ExitReason
 }
 
 // A command's descendants are known by a resource limit, which they inherit
-// through any fork, setsid or exec, on every driver. This one bounds real-time
-// CPU in microseconds, and the value is days.
+// through any fork, setsid or exec, on every driver. No kernel enforces this
+// one, and the value is a petabyte.
 const (
-	markResource = unix.RLIMIT_RTTIME
-	markBase     = 1 << 40
+	markResource = unix.RLIMIT_RSS
+	markBase     = 1 << 50
 )
 
 func (c *cell) exec(request *wire.Exec, stream *wire.Stream) (wire.Message, error) {
@@ -51,7 +52,8 @@ func (c *cell) exec(request *wire.Exec, stream *wire.Stream) (wire.Message, erro
 	_ = stream.Send(&wire.Started{Exec: p.number, PID: p.cellPID})
 	flush := p.stdio.relay(stream)
 	exit := p.wait()
-	if exit.MayBeOutOfMemory() && c.host.oomKills() > p.oomKillsBefore {
+	// A shell passes its last child's SIGKILL on as a status.
+	if exit.Reason <= wire.Signalled && exit.Code == 128+int(unix.SIGKILL) && c.host.oomKills() > p.oomKillsBefore {
 		exit.Reason = wire.OutOfMemory
 	}
 	flush()
@@ -91,24 +93,22 @@ func (c *cell) start(request *wire.Exec) (*process, wire.Message, error) {
 		dir = path.Join(c.config.WorkDir, dir)
 	}
 
-	var s spawn.Script
-	c.host.admit(&s)
+	s := c.inside()
+	p.script = s
+	c.host.admit(s)
 	s.Do("setsid", unix.SYS_SETSID)
-	p.stdio.attach(&s)
+	p.stdio.attach(s)
 	s.Limit(markResource, markBase+uint64(p.number))
-	c.enter(&s, user)
+	c.enter(s, user)
 	// After the change of user, which would otherwise refuse the exec in a full cell.
 	s.Limit(unix.RLIMIT_NPROC, uint64(c.config.Processes))
 	chdir := s.Do("enter "+dir, unix.SYS_CHDIR, s.Text(dir))
 	getpid := s.Try(unix.SYS_GETPID)
 	s.UnblockSignals()
-	attempts := execAttempts(&s, request.Argv, env)
+	attempts := execAttempts(s, request.Argv, env)
 	exhausted := s.Try(unix.SYS_GETPID)
 
-	err = c.inside(func() (err error) {
-		p.pid, err = s.Start(0)
-		return err
-	})
+	p.pid, err = s.Start(0)
 	if _, failed := s.Result(exhausted); err == nil && failed != nil {
 		p.cellPID, _ = s.Result(getpid)
 		c.processes[p.number] = p
@@ -116,8 +116,8 @@ func (c *cell) start(request *wire.Exec) (*process, wire.Message, error) {
 	}
 	p.stdio.close()
 	if err == nil {
-		spawn.Reap(p.pid)
-		return nil, whyNotRun(&s, attempts, request.Argv[0]), nil
+		s.Wait()
+		return nil, whyNotRun(s, attempts, request.Argv[0]), nil
 	}
 	if _, failed := s.Result(chdir); failed != nil && !errors.Is(failed, unix.ECANCELED) {
 		return nil, &wire.Exit{Reason: wire.NotExecutable, Code: 126, Message: "working directory " + dir + ": " + failed.Error()}, nil
@@ -164,11 +164,10 @@ func whyNotRun(s *spawn.Script, attempts []spawn.Ref, name string) *wire.Exit {
 }
 
 func (p *process) wait() *wire.Exit {
-	spawn.AwaitExit(p.pid)
+	status := p.script.Wait()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.reaped = true
-	status := spawn.Reap(p.pid)
 	exit := &wire.Exit{Reason: p.reason, Code: status.ExitStatus()}
 	if status.Signaled() {
 		exit.Reason = max(p.reason, wire.Signalled)

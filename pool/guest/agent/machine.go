@@ -140,6 +140,8 @@ func (*machine) limitProcesses(n int) error {
 	return writeControl(cgroupDir+"/pids.max", strconv.Itoa(n))
 }
 
+func (*machine) joinsUserNamespaces() bool { return true }
+
 func (m *machine) admit(s *spawn.Script) {
 	s.Do("join the cgroup", unix.SYS_WRITE, uintptr(m.cgroupProcs), s.Text("0"), 1)
 }

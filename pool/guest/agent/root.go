@@ -16,7 +16,7 @@ import (
 
 // root is what the filesystem rung replaces: the mount and PID namespaces.
 type root struct {
-	nursery *nursery
+	nursery *spawn.Nursery
 	mountNS int
 	// Folders opened before any lease could mount something else over them.
 	dir, proc, pts, shm, mqueue int
@@ -40,17 +40,20 @@ func (c *cell) mountRoot() error {
 	if err := errors.Join(makeCellDir(upperDir), os.MkdirAll(workDir, 0o700)); err != nil {
 		return err
 	}
-	n, err := newNursery()
+	n, err := spawn.NewNursery()
 	if err != nil {
 		return err
 	}
 	r := &root{nursery: n}
 	c.root = r
 
-	var s spawn.Script
-	mountLayers(&s, options)
+	s := c.inside()
+	mountLayers(s, options)
+	control := s.Text("/" + controlFile)
+	s.Do("make the control file", unix.SYS_MKNOD, control, unix.S_IFREG|0o444)
+	s.Do("make the control file", unix.SYS_LCHOWN, control, wire.CellIDBase, wire.CellIDBase)
 	// A copy made for a less privileged user locks the mounts as they are.
-	s.Do("join the user namespace", unix.SYS_SETNS, uintptr(c.scope.userNS), unix.CLONE_NEWUSER)
+	c.joinUsers(s)
 	s.Do("make the mount namespace", unix.SYS_UNSHARE, unix.CLONE_NEWNS)
 	// Not locked, or the cell could not mount a /proc of its own.
 	s.Mount("/dev/.boot_id", bootIDPath, "", unix.MS_BIND, "")
@@ -58,9 +61,7 @@ func (c *cell) mountRoot() error {
 	for path, fd := range map[string]*int{"/": &r.dir, "/proc": &r.proc, "/dev/pts": &r.pts, "/dev/shm": &r.shm, "/dev/mqueue": &r.mqueue} {
 		fds[fd] = s.Open(path, unix.O_RDONLY|unix.O_DIRECTORY)
 	}
-	s.Become(0, 0, nil)
-	s.Do("make the control file", unix.SYS_MKNODAT, spawn.Here, s.Text("/"+controlFile), unix.S_IFREG|0o444)
-	err = c.inside(func() error { return s.Run(unix.CLONE_FILES | unix.CLONE_NEWNS) })
+	err = s.Run(unix.CLONE_FILES | unix.CLONE_NEWNS)
 	for fd, ref := range fds {
 		*fd, _ = s.Result(ref)
 	}
@@ -130,7 +131,7 @@ func (c *cell) unmountRoot() error {
 	}
 	c.root = nil
 	return c.host.unmountScratch(func() {
-		r.nursery.close()
+		r.nursery.Close()
 		closeAll(r.dir, r.proc, r.pts, r.shm, r.mqueue, r.mountNS)
 	})
 }

@@ -50,6 +50,8 @@ func (*sandbox) serve(handle func(*wire.Session)) error {
 func (*sandbox) renew([]byte, int64) error { return nil }
 func (*sandbox) oomKills() int             { return 0 }
 
+func (s *sandbox) joinsUserNamespaces() bool { return !s.gvisor }
+
 func (s *sandbox) limitProcesses(n int) error {
 	if !s.gvisor {
 		return nil

@@ -48,24 +48,17 @@ func (c *cell) survey() (wire.Message, error) {
 	report := &wire.Report{
 		Files: c.finding(c.files()), Processes: c.finding(c.pids()), Keys: c.finding(keyOwners()), Env: c.scope.env,
 	}
-	err := c.inside(func() error {
-		report.Sockets, report.IPC = c.finding(sockets()), c.finding(c.ipcObjects())
-		mounts, err := c.scout(report)
-		report.Mounts = c.finding(mounts)
-		return err
-	})
+	report.Sockets, report.IPC = c.finding(c.sockets()), c.finding(c.ipcObjects())
+	mounts, err := c.scout(report)
+	report.Mounts = c.finding(mounts)
 	report.Now = time.Now().UnixNano()
 	return report, err
 }
 
-func (c *cell) takeBaseline() {
-	seen := slices.Concat(c.files().seen, keyOwners().seen)
-	_ = c.inside(func() error {
-		mounts, err := c.scout(&wire.Report{})
-		seen = slices.Concat(seen, sockets().seen, c.ipcObjects().seen, mounts.seen)
-		return err
-	})
-	c.baseline = setOf(seen)
+func (c *cell) takeBaseline() error {
+	mounts, err := c.scout(&wire.Report{})
+	c.baseline = setOf(slices.Concat(c.files().seen, keyOwners().seen, c.sockets().seen, c.ipcObjects().seen, mounts.seen))
+	return err
 }
 
 // maxFiles bounds a walk: by then the answer is plain.
@@ -159,15 +152,15 @@ var doors = []struct {
 	{"/proc/sys/kernel/core_pattern", unix.O_WRONLY},
 }
 
-// scout sends a process into the cell as its root, to see it as a command would. It runs inside.
+// scout sends a process into the cell as its root, to see it as a command would.
 func (c *cell) scout(report *wire.Report) (mounts search, err error) {
-	var s spawn.Script
-	c.enter(&s, account{})
+	s := c.inside()
+	c.enter(s, account{})
 	read := func(path string, size int) func() []byte {
 		buffer := make([]byte, size)
 		s.Try(unix.SYS_CLOSE, 0) // So that the next descriptor is known.
 		s.Open(path, unix.O_RDONLY)
-		ref := s.Do("read "+path, unix.SYS_READ, 0, spawn.Pointer(&s, &buffer[0]), uintptr(size))
+		ref := s.Do("read "+path, unix.SYS_READ, 0, spawn.Pointer(s, &buffer[0]), uintptr(size))
 		return func() []byte {
 			n, _ := s.Result(ref)
 			return buffer[:max(n, 0)]
@@ -175,9 +168,9 @@ func (c *cell) scout(report *wire.Report) (mounts search, err error) {
 	}
 	bootID, mountTable := read(bootIDPath, 64), read("/proc/self/mounts", 4096)
 	var names unix.Utsname
-	s.Do("uname", unix.SYS_UNAME, spawn.Pointer(&s, &names))
+	s.Do("uname", unix.SYS_UNAME, spawn.Pointer(s, &names))
 	report.Entropy = make([]byte, 32)
-	s.Do("getrandom", unix.SYS_GETRANDOM, spawn.Pointer(&s, &report.Entropy[0]), 32)
+	s.Do("getrandom", unix.SYS_GETRANDOM, spawn.Pointer(s, &report.Entropy[0]), 32)
 	opened := make([]spawn.Ref, len(doors))
 	for i, door := range doors {
 		opened[i] = s.Try(unix.SYS_OPENAT, spawn.Here, s.Text(door.path), door.flags)

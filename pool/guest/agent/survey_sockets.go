@@ -14,8 +14,18 @@ const netDir = "/proc/thread-self/net/"
 // The agent's standing listeners, as the socket tables spell them.
 var ownSockets = []string{"udp 01004D7F:0035", "tcp 01004D7F:EE98"}
 
-// sockets runs inside.
-func sockets() search {
+// searchIn is a search in one of the cell's namespaces.
+func searchIn(ns int, kind string, look func() search) (s search) {
+	if err := visit(ns, kind, func() error { s = look(); return nil }); err != nil {
+		return search{looked: err.Error()}
+	}
+	return s
+}
+
+func (c *cell) sockets() search    { return searchIn(c.network.netNS, "net", listSockets) }
+func (c *cell) ipcObjects() search { return searchIn(c.network.ipcNS, "ipc", c.countIPC) }
+
+func listSockets() search {
 	// The counters are enough when they show the agent's sockets alone. A TCP
 	// table costs a walk over every bucket of the whole kernel.
 	counters, _ := readLines(netDir + "sockstat")
@@ -33,6 +43,10 @@ func sockets() search {
 			fields := strings.Fields(row)
 			name := table + " " + fields[min(1, len(fields)-1)]
 			if table == "unix" {
+				// One without a name ends with its process, and gVisor lists the agent's own channel.
+				if len(fields) < 8 {
+					continue
+				}
 				name = table + " " + fields[len(fields)-1]
 			}
 			// A listener has no peer, which tells it from what it accepted.
@@ -47,8 +61,8 @@ func sockets() search {
 	return s
 }
 
-// ipcObjects counts System V objects, with a semaphore made to be counted, and lists POSIX queues. It runs inside.
-func (c *cell) ipcObjects() search {
+// countIPC counts System V objects, with a semaphore made to be counted, and lists POSIX queues.
+func (c *cell) countIPC() search {
 	s := search{looked: "the IPC namespace's System V segments, queues and semaphores, and /dev/mqueue"}
 	control, _, errno := unix.Syscall(unix.SYS_SEMGET, unix.IPC_PRIVATE, 1, 0o600)
 	if errno != 0 {

@@ -312,12 +312,6 @@ func (m *Exit) String() string {
 	}
 }
 
-// MayBeOutOfMemory reports whether the command, or the last child of a shell,
-// got a SIGKILL that the agent did not send.
-func (m *Exit) MayBeOutOfMemory() bool {
-	return m.Reason <= Signalled && m.Code == 128+int(syscall.SIGKILL)
-}
-
 func (*Exit) Tag() Tag { return TagExit }
 func (m *Exit) fields(c *codec) {
 	number(c, &m.Reason)
