@@ -136,7 +136,7 @@ func (i *Instance) Hostname() string {
 }
 
 // flushBytes overwrites every receive buffer that a guest's channel keeps for good.
-const flushBytes = 1 << 20
+const flushBytes = 12 << 20
 
 // Discard carries out one in-place rung, on a cell whose processes were
 // stopped. A namespace is owned by one that a higher rung makes, so the order

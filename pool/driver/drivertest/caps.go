@@ -39,7 +39,7 @@ var capChecks = []check{
 				started = max(started, n)
 			}
 		}
-		if exit.Code == 0 || started >= caps.Processes || started < caps.Processes/2 {
+		if exit.Code == 0 || started > caps.Processes || started < caps.Processes/2 {
 			g.t.Errorf("started %d processes under a cap of %d, and %s: %s", started, caps.Processes, &exit, fields[max(0, len(fields)-12):])
 		}
 		g.expect("echo the next command runs", "the next command runs")

@@ -210,6 +210,10 @@ func (c *cell) dial(request *wire.Dial, stream *wire.Stream) (wire.Message, erro
 	if err != nil {
 		return nil, err
 	}
+	if request.Addr == wire.GatewayAddr {
+		// The host's probe ends with a reset, so that it leaves nothing lingering for a survey to find.
+		_ = unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
+	}
 	socket := os.NewFile(uintptr(fd), request.Addr)
 	if err := connect(socket, address); err != nil {
 		_ = socket.Close()
