@@ -75,7 +75,7 @@ func (e *Error) Is(target error) bool {
 	if other, ok := target.(*Error); ok {
 		return other.Reason == e.Reason
 	}
-	return target == fileErrors[e.Reason]
+	return target != nil && target == fileErrors[e.Reason]
 }
 
 // explain turns what connect or the transport returned into this package's error.

@@ -29,8 +29,8 @@ type follower struct {
 	name     string
 	attached bool
 	exit     *api.Exit
-	// heard is whether the current connection got through.
-	heard bool
+	// events counts those of the current connection.
+	events int
 	fail  context.CancelCauseFunc
 }
 
@@ -65,7 +65,8 @@ func (f *follower) follow(ctx context.Context) (*api.Exit, error) {
 
 func (f *follower) connect(ctx context.Context) (err error) {
 	l := f.process.lease
-	f.heard = false
+	f.events = 0
+	wasAttached := f.attached
 	if f.start != nil {
 		stream, opened := l.client.work.Exec(ctx, &api.ExecRequest{Lease: l.id, Command: f.start, Reader: f.name})
 		err = receive(ctx, f, stream, opened, (*api.ExecResponse).GetEvent)
@@ -74,7 +75,8 @@ func (f *follower) connect(ctx context.Context) (err error) {
 		stream, opened := l.client.work.Attach(ctx, request)
 		err = receive(ctx, f, stream, opened, (*api.AttachResponse).GetEvent)
 	}
-	if f.heard && ErrUnavailable.Is(err) {
+	// Every connection gets a first event, so it takes a second to show that one worked.
+	if ErrUnavailable.Is(err) && (f.events > 1 || f.attached != wasAttached) {
 		return errDropped
 	}
 	return err
@@ -101,7 +103,7 @@ func receive[T any](ctx context.Context, f *follower, stream *connect.ServerStre
 }
 
 func (f *follower) handle(ctx context.Context, event *api.Event) error {
-	f.heard, f.start = true, nil
+	f.events, f.start = f.events+1, nil
 	if !f.attached {
 		f.attached = true
 		if f.streams.Stdin != nil && event.GetExit() == nil {
