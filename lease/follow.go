@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/url"
 	"strconv"
+	"time"
 
 	"connectrpc.com/connect"
 
@@ -66,7 +67,7 @@ func (f *follower) follow(ctx context.Context) (*api.Exit, error) {
 func (f *follower) connect(ctx context.Context) (err error) {
 	l := f.process.lease
 	f.events = 0
-	wasAttached := f.attached
+	wasAttached, began := f.attached, time.Now()
 	if f.start != nil {
 		stream, opened := l.client.work.Exec(ctx, &api.ExecRequest{Lease: l.id, Command: f.start, Reader: f.name})
 		err = receive(ctx, f, stream, opened, (*api.ExecResponse).GetEvent)
@@ -75,8 +76,9 @@ func (f *follower) connect(ctx context.Context) (err error) {
 		stream, opened := l.client.work.Attach(ctx, request)
 		err = receive(ctx, f, stream, opened, (*api.AttachResponse).GetEvent)
 	}
-	// Every connection gets a first event, so it takes a second to show that one worked.
-	if ErrUnavailable.Is(err) && (f.events > 1 || f.attached != wasAttached) {
+	// One that breaks right after its first event is a failure to back off from.
+	worked := f.events > 1 || f.events == 1 && (!wasAttached || time.Since(began) > time.Second)
+	if worked && ErrUnavailable.Is(err) {
 		return errDropped
 	}
 	return err
