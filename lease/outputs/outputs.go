@@ -87,18 +87,19 @@ func Collect(ctx context.Context, conn *guest.Conn, path string, store Store, na
 	content, pipe := io.Pipe()
 	hash := sha256.New()
 	counted := &limited{to: io.MultiWriter(hash, pipe), left: maxBytes}
-	read := make(chan error, 1)
+	var readErr error
+	read := make(chan struct{})
 	go func() {
-		err := write(counted)
-		read <- err
-		pipe.CloseWithError(err)
+		readErr = write(counted)
+		close(read)
+		pipe.CloseWithError(readErr)
 	}()
 	stored := store.Put(ctx, name, content, size)
 	if stored != nil {
 		select {
-		case err := <-read:
-			if err != nil {
-				return Object{}, err
+		case <-read:
+			if readErr != nil {
+				return Object{}, readErr
 			}
 		default:
 			// The store gave up first, so the reader's failure is only its echo.
@@ -108,8 +109,8 @@ func Collect(ctx context.Context, conn *guest.Conn, path string, store Store, na
 		}
 		return Object{}, fmt.Errorf("%w: %w", ErrStore, stored)
 	}
-	if err := <-read; err != nil {
-		return Object{}, err
+	if <-read; readErr != nil {
+		return Object{}, readErr
 	}
 	object.Size, object.Digest = maxBytes-counted.left, fmt.Sprintf("sha256:%x", hash.Sum(nil))
 	return object, nil

@@ -51,7 +51,7 @@ func (l *Live) run() {
 	<-l.begun
 	// A tightening that is under way belongs in the receipt, and must not reach into the reset.
 	l.tightening.Lock()
-	l.tightening.Unlock() //nolint:staticcheck,gocritic // It only waits.
+	l.tightening.Unlock() //nolint:staticcheck // It only waits.
 	l.collectOutputs()
 	l.freeQuota()
 

@@ -7,7 +7,9 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -89,6 +91,33 @@ func TestAReleaseCompletesAndFreesQuotaAfterItsCallerLeaves(t *testing.T) {
 	// The quota is free by the time that a release has answered.
 	must(c.Leases.Release(t.Context(), &api.ReleaseRequest{Lease: c.Acquire(t, &api.AcquireRequest{}).GetId()}))
 	c.Acquire(t, &api.AcquireRequest{})
+}
+
+func TestCallsThatRaceOrAreCancelledLeaveEveryLeaseWithOneReceipt(t *testing.T) {
+	c := svc.Tenant(t)
+	var all sync.WaitGroup
+	for i := range 8 {
+		all.Go(func() {
+			request := &api.AcquireRequest{Ttl: "1m", Wait: "2m", IdempotencyKey: fmt.Sprint(i / 2), Outputs: []string{"/etc/hostname"}}
+			hasty, cancel := context.WithTimeout(t.Context(), time.Duration(i)*500*time.Microsecond)
+			defer cancel()
+			_, _ = c.Leases.Acquire(hasty, request)
+			id := must(c.Leases.Acquire(t.Context(), request)).GetLease().GetId()
+			all.Go(func() { clock.Advance(time.Minute) })
+			for _, err := range everyCallOn(t, c, id) {
+				if !slices.Contains([]api.Reason{api.ReasonLeaseEnded, api.ReasonLeaseActive}, api.ReasonOf(err)) && err != nil {
+					t.Error(err)
+				}
+			}
+			if r := verified(t, c, id).Receipt; r.ReusableBy != receipt.ReuseAny || r.Outputs[0].State != api.OutputStored {
+				t.Errorf("%+v", r)
+			}
+		})
+	}
+	all.Wait()
+	if usage := must(c.Operator.GetUsage(t.Context(), &api.GetUsageRequest{})).GetUsage(); usage[0].GetLeases() != 4 || counted(t, c) != 0 {
+		t.Errorf("4 keys made %v, and %d still count", usage, counted(t, c))
+	}
 }
 
 func TestALeaseWhoseVMMDiesEndsForThatReason(t *testing.T) {

@@ -50,8 +50,9 @@ func (s *Service) Authenticate(next http.Handler) http.Handler {
 			s.WriteError(w, r, err)
 			return
 		}
-		// This is what `curl -d` sends unless it is told otherwise.
-		if strings.HasPrefix(r.URL.Path, "/warmpool.v1.") && r.Header.Get("Content-Type") == "application/x-www-form-urlencoded" {
+		// These are what `curl -X POST` and `curl -d` send unless they are told otherwise.
+		kind := r.Header.Get("Content-Type")
+		if strings.HasPrefix(r.URL.Path, "/warmpool.v1.") && (kind == "" || kind == "application/x-www-form-urlencoded") {
 			r.Header.Set("Content-Type", "application/json")
 		}
 		next.ServeHTTP(w, r.WithContext(propagation.TraceContext{}.Extract(ctx, propagation.HeaderCarrier(r.Header))))

@@ -245,7 +245,9 @@ func failWrites(t *testing.T, statement string) (mend func()) {
 func post(t *testing.T, key, method, body string, header ...string) (reply map[string]any, status int, _ http.Header) {
 	t.Helper()
 	request := must(http.NewRequest(http.MethodPost, svc.URL+"/warmpool.v1."+method, strings.NewReader(body)))
-	request.Header.Set("Content-Type", "application/x-www-form-urlencoded")
+	if body != "" {
+		request.Header.Set("Content-Type", "application/x-www-form-urlencoded")
+	}
 	if key != "" {
 		request.Header.Set("Authorization", "Bearer "+key)
 	}

@@ -85,7 +85,17 @@ func TestOutputsAreCollectedOnExpiryAndRemovedAfterTheirRetention(t *testing.T) 
 	if objectsOf(c) != 3 {
 		t.Fatalf("the bucket has %d objects", objectsOf(c))
 	}
+	// While the bucket is down the record stays, so that the objects are not forgotten.
+	bucketDown.Store(true)
 	clock.Advance(time.Hour)
+	eventually(t, "the removal has failed", func() bool {
+		clock.Advance(time.Minute)
+		return strings.Contains(logs.String(), "the outputs of "+id)
+	})
+	bucketDown.Store(false)
+	if _, reason := download(t, c, id, 0); reason != api.ReasonLeaseNotFound {
+		t.Errorf("past its retention: %q", reason)
+	}
 	eventually(t, "the outputs and the record are gone", func() bool {
 		clock.Advance(time.Minute)
 		return objectsOf(c) == 0 && len(must(c.Leases.ListLeases(t.Context(), &api.ListLeasesRequest{})).GetLeases()) == 0

@@ -80,8 +80,9 @@ func (s *Service) keepPruned(ctx context.Context) {
 	ticker := s.clock.NewTicker(pruneEvery)
 	defer ticker.Stop()
 	for {
-		if err := s.prune(ctx); err != nil && ctx.Err() == nil {
-			s.log.ErrorContext(ctx, "old records not removed", "error", err)
+		if err := s.prune(ctx, s.clock.Now()); err != nil && ctx.Err() == nil {
+			// Records whose outputs cannot be removed must not keep the bound on bytes from holding for the rest.
+			s.log.ErrorContext(ctx, "old records not removed", "error", errors.Join(err, s.prune(ctx, time.Unix(0, 0))))
 		}
 		select {
 		case <-ctx.Done():
@@ -92,9 +93,8 @@ func (s *Service) keepPruned(ctx context.Context) {
 }
 
 // prune removes a record only after its outputs, so that none is ever forgotten.
-func (s *Service) prune(ctx context.Context) error {
+func (s *Service) prune(ctx context.Context, now time.Time) error {
 	for {
-		now := s.clock.Now()
 		leases, err := s.config.Store.Prunable(ctx, now, s.config.MaxRecordBytes)
 		if err != nil {
 			return err
