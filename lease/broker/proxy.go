@@ -92,6 +92,9 @@ func (p *proxy) describe(r *http.Request) string {
 
 // route decides which host a request is for, and whether the lease may still reach it.
 func (p *proxy) route(r *http.Request) (route, error) {
+	if r.ProtoMajor != 1 {
+		return route{}, errProtocol
+	}
 	if r.Method == http.MethodConnect || r.URL.Opaque != "" || r.URL.Scheme != "" && r.URL.Scheme != p.scheme {
 		return route{}, refuse(ReasonProtocol, "for TLS, start a new connection to the gateway with CONNECT")
 	}
