@@ -37,8 +37,6 @@ type canaries struct{ onDisk, inMemory []byte }
 type disk struct {
 	path string
 	id   template.FileID
-	// blocks is set for a file, as a folder has none that a guest could read.
-	blocks bool
 }
 
 // Open starts the dossier of a new incarnation.
@@ -85,11 +83,7 @@ func (d *Dossier) newRound(ctx context.Context, reset Reset) (context.Context, *
 			return disk{}, err
 		}
 		id, err := template.Identify(facts.Scratch)
-		if err != nil {
-			return disk{}, err
-		}
-		info, err := os.Stat(facts.Scratch)
-		return disk{facts.Scratch, id, err == nil && info.Mode().IsRegular()}, err
+		return disk{facts.Scratch, id}, err
 	})
 	r.mappings = sync.OnceValues(d.process.mappings)
 	r.status = sync.OnceValues(func() (status, error) { return d.process.status("status") })

@@ -118,10 +118,10 @@ func (r *round) noteDevices(n *notes) {
 			o.fail("the search missed its live control, the loopback interface")
 			return
 		}
-		found = append(found, slices.DeleteFunc(interfaces, func(name string) bool {
-			return name == "lo" || slices.Contains(fallbackTunnels, name)
-		})...)
+		found = append(found, interfaces...)
 	}
+	slices.Sort(found)
+	found = slices.DeleteFunc(slices.Compact(found), func(name string) bool { return name == "lo" || slices.Contains(fallbackTunnels, name) })
 	if len(found) > 0 {
 		o.fail("found %s", listed(found, len(found)))
 		return

@@ -15,7 +15,7 @@ func (r *round) filesystem(_ context.Context, n *notes) {
 	if r.replaced != nil {
 		r.noteNewDisk(n)
 		r.replaced.noteRemoved(n)
-	} else if r.Level.InPlace() && r.disk.blocks {
+	} else if r.Level.InPlace() && r.Instance.Template.Driver.Virtual() {
 		r.noteBlocks(n)
 	}
 	if s, ok := r.surveyed(n); ok {
@@ -39,8 +39,9 @@ func (r *round) noteNewDisk(n *notes) {
 
 // plantOnDisk marks the scratch disk from outside. A guest's survey sees names,
 // and only this shows that the blocks of files that had lost theirs are gone too.
+// A sandbox has no disk device from which it could read such blocks.
 func (d *Dossier) plantOnDisk() error {
-	if !d.disk.blocks {
+	if !d.Instance.Template.Driver.Virtual() {
 		return nil
 	}
 	canary := []byte(rand.Text())

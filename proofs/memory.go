@@ -72,15 +72,20 @@ func (r *round) memory(ctx context.Context, n *notes) {
 func (r *round) noteScan(ctx context.Context, n *notes) {
 	o := n.host("scan", scanned)
 	var canaries [][]byte
-	claim := "no lease came before; the live control is"
+	claim, last := "no lease came before; the live control is", r.replaced
 	if r.Level.InPlace() {
 		if r.planted.inMemory == nil {
 			o.fail("no canary was planted and found before the rungs")
 			return
 		}
-		canaries, claim = append(canaries, r.planted.inMemory), "the canary that was found before the rungs is gone; the live control is"
-	} else if r.replaced != nil && r.replaced.Instance.Marker() != nil {
-		canaries, claim = append(canaries, r.replaced.Instance.Marker()), "no canary, and the live control,"
+		canaries, claim = append(canaries, r.planted.inMemory), "the canary that was found before the rungs is gone; only the live control is"
+		last = r.Dossier
+	} else if last != nil {
+		claim = "no canary; only the live control is"
+	}
+	// The marker took the same way into the guest as the lease's variables did.
+	if last != nil && last.Instance.Marker() != nil {
+		canaries = append(canaries, last.Instance.Marker())
 	}
 	dirty, found, err := r.scan(ctx, canaries...)
 	switch {

@@ -45,7 +45,7 @@ func (r *Report) claimCaught() Claim {
 	c := Claim{Name: "caught", Text: "With its rung disabled, every planted residue fails a proof."}
 	planted := 0
 	for _, row := range r.Residues {
-		if row.Disabled.Outcome == Unplanted {
+		if !row.Disabled.Outcome.Tried() {
 			continue
 		}
 		if planted++; row.Disabled.Outcome != Caught {

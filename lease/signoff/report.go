@@ -123,7 +123,7 @@ type Catch struct {
 	Outcome Outcome      `json:"outcome"`
 	// Hunted is whether the hunt found it too.
 	Hunted bool `json:"hunted"`
-	// Detail is what the proof saw, or why the residue could not be planted.
+	// Detail is what the proof saw, or why it was not tried.
 	Detail string `json:"detail"`
 }
 
@@ -135,7 +135,11 @@ const (
 	Caught    Outcome = "caught"
 	Missed    Outcome = "missed"
 	Unplanted Outcome = "cannot be planted"
+	Unproved  Outcome = "no proof looks"
 )
+
+// Tried reports whether there was both a residue and a proof to catch it.
+func (o Outcome) Tried() bool { return o != Unplanted && o != Unproved }
 
 // Proof is a proof's outcome beside its claim.
 type Proof struct {

@@ -66,6 +66,7 @@ var residues = []residue{
 	{"system-file", "a new file in /etc", stepFilesystem, receipt.Filesystem, "files", false, nil},
 	{"edited-file", "a change to /etc/hosts", stepFilesystem, receipt.Filesystem, "files", false, nil},
 	{"removed-file", "the removal of /etc/resolv.conf", stepFilesystem, receipt.Filesystem, "files", false, nil},
+	{"root-attribute", "an extended attribute on /", stepFilesystem, receipt.Filesystem, "files", false, nil},
 	{"mount", "a tmpfs mount", stepFilesystem, receipt.Filesystem, "mounts", false, nil},
 	{"disk-blocks", "the disk blocks of a deleted file", stepFilesystem, receipt.Filesystem, "blocks", false, onDisk},
 

@@ -165,6 +165,10 @@ func (s *session) tryWithout(ctx context.Context, r residue) (catch Catch, err e
 			catch.Outcome = Unplanted
 			return nil
 		}
+		if r.observation == "blocks" && !h.instance.Template.Driver.Virtual() {
+			catch.Outcome, catch.Detail = Unproved, "a sandbox has no disk device to read them from"
+			return nil
+		}
 		all, err := h.resetWithout(ctx, instance, catch.Without)
 		if err != nil {
 			return err

@@ -62,9 +62,14 @@ func New(ctx context.Context, runtime Runtime) (*Driver, error) {
 	if year := releaseYear.FindStringSubmatch(version); runtime == GVisor && year != nil && year[1] < "2024" {
 		return nil, errors.New(version + " cannot host a cell: install a release of 2024 or later, such as Debian's backport")
 	}
+	namespaces := []string{"user", "mnt", "net", "ipc", "uts"}
+	// runsc may start gVisor's kernel in the caller's PID namespace. The guest's processes are that kernel's own.
+	if runtime == Container {
+		namespaces = append(namespaces, "pid")
+	}
 	return &Driver{runtime: runtime, binary: binary, info: driver.Info{
 		Name: string(runtime), Version: version, CacheKey: version, Boundary: boundary, Levels: Levels(),
-		Namespaces: []string{"user", "mnt", "pid", "net", "ipc", "uts"},
+		Namespaces: namespaces,
 	}}, nil
 }
 

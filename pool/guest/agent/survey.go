@@ -71,9 +71,31 @@ func (c *cell) files() search {
 		return s
 	}
 	defer closeAll(upper)
-	err = errors.Join(s.walk(upper, "/"), s.walk(c.root.shm, "/dev/shm/"))
+	err = errors.Join(s.rootAttributes(upper), s.walk(upper, "/"), s.walk(c.root.shm, "/dev/shm/"))
 	s.control = s.control && err == nil
 	return s
+}
+
+// rootAttributes looks at the one folder that no walk lists.
+func (s *search) rootAttributes(upper int) error {
+	var stat unix.Stat_t
+	if err := unix.Fstat(upper, &stat); err != nil {
+		return err
+	}
+	if stat.Mode&0o7777 != 0o755 || int(stat.Uid) != outer(0) || int(stat.Gid) != outer(0) {
+		s.seen = append(s.seen, "/ (its mode or owner)")
+	}
+	var list [1024]byte
+	n, err := unix.Flistxattr(upper, list[:])
+	if errors.Is(err, unix.EOPNOTSUPP) {
+		return nil
+	}
+	for name := range strings.SplitSeq(string(list[:max(n, 0)]), "\x00") {
+		if strings.HasPrefix(name, "system.") || strings.HasPrefix(name, "user.") && !strings.HasPrefix(name, "user.overlay.") {
+			s.seen = append(s.seen, "/ (attribute "+name+")")
+		}
+	}
+	return err
 }
 
 func (s *search) walk(dir int, prefix string) error {
@@ -230,8 +252,11 @@ func (c *cell) plant(request *wire.Plant) error {
 		return errno
 	}
 	defer closeAll(int(fd))
-	if err := writeAll(int(fd), page); err != nil {
-		return err
+	// Ordinary reuse soon overwrites a single page, which would hide that freed memory is not being cleared.
+	for range 64 {
+		if err := writeAll(int(fd), page); err != nil {
+			return err
+		}
 	}
 	scratch, err := openDir(unix.AT_FDCWD, scratchDir)
 	if err != nil {

@@ -46,6 +46,13 @@ func (s Seed) residue(name string) (residue, error) {
 			plant: func() error { return os.Remove("/etc/resolv.conf") },
 			hunt:  func() (bool, error) { there, err := exists("/etc/resolv.conf"); return !there, err },
 		},
+		"root-attribute": {
+			plant: func() error { return unix.Setxattr("/", "user."+tag, []byte(tag), 0) },
+			hunt: func() (bool, error) {
+				size, _ := unix.Getxattr("/", "user."+tag, nil)
+				return size > 0, nil
+			},
+		},
 		"mount": {
 			plant: func() error { return mount("/" + tag + "-mount") },
 			hunt:  func() (bool, error) { return fileContains("/proc/self/mounts", tag) },

@@ -148,8 +148,8 @@ func residueTable(r *signoff.Report) *table {
 			row = append(row, fate)
 		}
 		disabled := fmt.Sprint(residue.Disabled.Outcome, " by ", residue.Disabled.Proof)
-		if residue.Disabled.Outcome == signoff.Unplanted {
-			disabled = fmt.Sprint(signoff.Unplanted, ": ", residue.Disabled.Detail)
+		if !residue.Disabled.Outcome.Tried() {
+			disabled = fmt.Sprint(residue.Disabled.Outcome, ": ", residue.Disabled.Detail)
 		}
 		t.row(append(row, disabled)...)
 	}
