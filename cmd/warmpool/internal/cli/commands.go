@@ -5,6 +5,7 @@ import "github.com/alecthomas/kong"
 // commands lists what works on every system, in the order of the help page.
 // A Run method may take a context.Context, the *console and a *lease.Client.
 type commands struct {
+	Run     runCmd     `cmd:"" group:"Leases" help:"Run one command in a lease of its own. It needs no service."`
 	Acquire acquireCmd `cmd:"" group:"Leases" help:"Lease an instance, and print the lease's ID."`
 	Renew   renewCmd   `cmd:"" group:"Leases" help:"Move a lease's expiry."`
 	Release releaseCmd `cmd:"" group:"Leases" help:"End a lease."`
