@@ -46,11 +46,9 @@ build: toolchain ## Write bin/warmpool and bin/warmpool-agent
 run: guests ## Run CMD='…' in a leased microVM, and show the reset and the proofs
 	@bin/warmpool run --explain -- sh -c "$$CMD"
 
+# setup says so if the driver is the emulator, which serve takes only by name.
 serve: guests ## Keep a pool running on 127.0.0.1:7420; ARGS='--config FILE' adds flags
 	@driver=$$(bin/warmpool setup | awk '$$1 == "driver" { print $$2 }'); \
-	if [ "$$driver" = qemu-emulated ]; then \
-		echo "==> KVM does not work here, so guests are emulated. That is for trying things: it is no security boundary." >&2; \
-	fi; \
 	exec bin/warmpool serve --driver "$$driver" $(ARGS)
 
 test: guests ## Run every test, with the race detector
@@ -80,8 +78,9 @@ clean: ## Remove what was built here
 toolchain:
 	@.make/install-go $(TOOLS)/go
 
+# Naming a driver leaves trying KVM to the command that needs the answer.
 guests: host build
-	@bin/warmpool setup >/dev/null
+	@bin/warmpool setup --driver qemu-emulated >/dev/null
 
 host:
 	@.make/install-packages run

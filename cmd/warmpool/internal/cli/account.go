@@ -64,20 +64,23 @@ func (p *page) cleanup(r receipt.Receipt) {
 		}
 	}
 	if len(r.Proofs) > 0 {
-		p.heading("Proofs: %s, in %.1f ms", tally(r.Proofs), r.ProofsMS)
+		p.heading("Proofs, with who saw what")
 	}
 	for _, proof := range r.Proofs {
 		p.hang(fmt.Sprintf("  %-4s  %-11s  ", strings.ToUpper(string(proof.Verdict)), proof.Name),
-			fmt.Sprintf("%s (owner: %s; %.1f ms)", proof.Summary, proof.Owner, proof.DurationMS))
+			fmt.Sprintf("owner %s, %.1f ms", proof.Owner, proof.DurationMS))
 		p.evidence(proof.Evidence)
+	}
+	if p.text.WriteString("\n"); len(r.Proofs) > 0 {
+		p.line("Proofs: %s, in %.1f ms.", tally(r.Proofs), r.ProofsMS)
 	}
 	switch r.ReusableBy {
 	case receipt.ReuseAny:
-		p.heading("The instance may now be leased by anyone.")
+		p.line("The instance may now be leased by anyone.")
 	case receipt.ReuseSubject:
-		p.heading("The instance may now be leased by the same tenant and subject only.")
+		p.line("The instance may now be leased by the same tenant and subject only.")
 	case receipt.ReuseNone:
-		p.heading("The instance was destroyed.")
+		p.line("The instance was destroyed.")
 		p.evidence(r.Destruction)
 	}
 }

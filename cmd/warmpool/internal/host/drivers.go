@@ -13,6 +13,7 @@ import (
 	"github.com/warmpool/warmpool/cmd/warmpool/internal/config"
 	"github.com/warmpool/warmpool/pool/driver"
 	"github.com/warmpool/warmpool/pool/driver/firecracker"
+	"github.com/warmpool/warmpool/pool/driver/oci"
 	"github.com/warmpool/warmpool/pool/driver/qemu"
 	"github.com/warmpool/warmpool/pool/template"
 )
@@ -34,6 +35,10 @@ func (h *Host) Driver(ctx context.Context, name string) (d driver.Driver, err er
 		d, err = firecracker.New(ctx, firecracker.Config{Firecracker: string(programs.Binary), Jailer: string(programs.Jailer)})
 	case config.DriverQEMU, config.DriverEmulated:
 		d, err = qemu.New(ctx, qemu.Config{Emulated: name == config.DriverEmulated})
+	case config.DriverGVisor:
+		d, err = oci.New(ctx, oci.GVisor)
+	case config.DriverContainer:
+		d, err = oci.New(ctx, oci.Container)
 	default:
 		err = fmt.Errorf("there is no driver %q", name)
 	}
