@@ -6,4 +6,7 @@ type hostCommands struct {
 	Setup   setupCmd   `cmd:"" group:"This host" help:"Fetch the guest kernel, and find the driver that works here."`
 	Config  configCmd  `cmd:"" group:"This host" help:"Check a configuration, and print it with its defaults."`
 	Signoff signoffCmd `cmd:"" group:"This host" help:"Attack a template on instances of its own, and report what held."`
+	Doctor  doctorCmd  `cmd:"" group:"This host" help:"Try every driver, and say what mends those that fail."`
+	Bench   benchCmd   `cmd:"" group:"This host" help:"Measure leases beside restoring and booting on demand."`
+	Plan    planCmd    `cmd:"" group:"This host" help:"Say what a load needs, from costs measured here."`
 }

@@ -90,7 +90,7 @@ func (h *Host) recallOrTry(ctx context.Context, d driver.Driver) error {
 		return errNoBoot
 	}
 	h.say("trying %s on KVM, for up to %s", d.Info().Name, bootDeadline)
-	err := h.Try(ctx, d)
+	err := h.Try(ctx, d, bootDeadline)
 	// Any other failure is quick to find again, and may have been mended by then.
 	if err == nil || errors.Is(err, errNoBoot) {
 		answer := map[bool]string{true: "yes", false: "no"}[err == nil]
@@ -99,10 +99,10 @@ func (h *Host) recallOrTry(ctx context.Context, d driver.Driver) error {
 	return err
 }
 
-var errNoBoot = fmt.Errorf("a guest did not boot within %s", bootDeadline)
+var errNoBoot = errors.New("a guest did not boot in time")
 
-// Try starts a busybox guest on d, and waits for its agent under a short deadline.
-func (h *Host) Try(ctx context.Context, d driver.Driver) (err error) {
+// Try starts a busybox guest on d, and waits for its agent under a deadline.
+func (h *Host) Try(ctx context.Context, d driver.Driver, deadline time.Duration) (err error) {
 	scratch, err := h.Scratch(ctx)
 	if err != nil {
 		return err
@@ -113,7 +113,7 @@ func (h *Host) Try(ctx context.Context, d driver.Driver) (err error) {
 		return err
 	}
 	trial.RunDir, trial.Progress = scratch.RunDir(), nil
-	ctx, cancel := context.WithTimeoutCause(ctx, bootDeadline, errNoBoot)
+	ctx, cancel := context.WithTimeoutCause(ctx, deadline, errNoBoot)
 	defer cancel()
 	if err = startOnce(ctx, trial); err != nil && ctx.Err() != nil {
 		return context.Cause(ctx)
