@@ -119,7 +119,7 @@ func TestNoResidueReachesTheNextTenantAndSIGTERMLeavesNothing(t *testing.T) {
 	if r := reported[receipt.Receipt](t, second, "receipt", id); r.Reason != api.EndShutdown || r.ReusableBy != receipt.ReuseNone {
 		t.Errorf("after a restart its receipt is %+v", r)
 	}
-	if out := s.ok(t, "outputs", id, "/tmp/out"); out != "saved" {
+	if out := second.ok(t, "outputs", id, "/tmp/out"); out != "saved" {
 		t.Errorf("its output is %q", out)
 	}
 }

@@ -17,6 +17,7 @@ import (
 
 	"github.com/warmpool/warmpool/cmd/warmpool/internal/units"
 	"github.com/warmpool/warmpool/pool/driver"
+	"github.com/warmpool/warmpool/pool/driver/oci"
 	"github.com/warmpool/warmpool/proofs/receipt"
 )
 
@@ -86,6 +87,9 @@ func (c *Config) Override(listen, driver string) error {
 		if t.Driver == DriverAuto {
 			t.Driver = cmp.Or(driver, t.Driver)
 			c.Templates[name] = t
+		}
+		if err := c.checkLevel("templates."+name+".reset", &t); err != nil {
+			return err
 		}
 	}
 	if listen == "" {
@@ -160,7 +164,7 @@ func (c *Config) settleTemplate(name string, t *Template) error {
 	err := cmp.Or(
 		c.settleImage(at+"image", &t.Image),
 		checkChoice(c, at+"driver", "driver", t.Driver, Drivers()),
-		checkChoice(c, at+"reset", "level", t.Reset, driver.Levels()),
+		c.checkLevel(at+"reset", t),
 		checkRange(c, at+"cpus", t.CPUs, 1, maxCPUs),
 		checkRange(c, at+"memory", t.Memory, minMemory, units.TiB),
 		checkRange(c, at+"disk", t.Disk, minDisk, maxDisk),
@@ -185,6 +189,15 @@ func (c *Config) settleTemplate(name string, t *Template) error {
 		}
 	}
 	return err
+}
+
+func (c *Config) checkLevel(path string, t *Template) error {
+	declared := driver.Info{Name: t.Driver, Levels: driver.Levels()}
+	if t.Driver == DriverGVisor || t.Driver == DriverContainer {
+		declared.Levels = oci.Levels()
+	}
+	refusal := declared.Honours(t.Reset)
+	return cmp.Or(checkChoice(c, path, "level", t.Reset, driver.Levels()), c.require(refusal == nil, path, "%w", refusal))
 }
 
 // settleImage makes an image that is a file or folder absolute. What looks like a path must exist.

@@ -101,6 +101,7 @@ func TestAFaultGetsOneLineWithItsPlaceAndFix(t *testing.T) {
 		{inTemplate("cpus: 0.5"), `:3: templates.default.cpus: "0.5" is not a count`},
 		{inTemplate("driver: firecraker"), `:3: templates.default.driver: unknown driver "firecraker": did you mean "firecracker"?`},
 		{inTemplate("reset: page_cache"), `:3: templates.default.reset: unknown level "page_cache": did you mean "page-cache"?`},
+		{inTemplate("driver: gvisor", "reset: page-cache"), `:4: templates.default.reset: driver gvisor cannot reset at page-cache: use one of filesystem,`},
 		{inTemplate("warm: {min: 4, max: 2}"), `:3: templates.default.warm.min: 4 is above warm.max (2)`},
 		{inTemplate("warm: 4"), `:3: templates.default.warm: this takes keys and values`},
 		{inTemplate("lease: {ttl: 2h, max_lifetime: 1h}"), `:3: templates.default.lease.ttl: 2h is above lease.max_lifetime (1h)`},
@@ -190,6 +191,9 @@ func TestFlagsAreHeldToTheSameRules(t *testing.T) {
 	}
 	if err := c.Only("fre"); err == nil || !strings.Contains(err.Error(), `unknown template "fre": did you mean "free"?`) {
 		t.Errorf("an unknown template gives %v", err)
+	}
+	if err := mustLoad(t, inTemplate("reset: page-cache")).Override("", "container"); !strings.Contains(fmt.Sprint(err), "container cannot reset at page-cache") {
+		t.Errorf("a driver that cannot honour the level gives %v", err)
 	}
 	if err := mustLoad(t, "tls: {by_proxy: yes}\n").Override("0.0.0.0:1", ""); err != nil {
 		t.Errorf("a public address behind a proxy gives %v", err)

@@ -127,23 +127,15 @@ func (h *Host) Kernel() (_ *kernel.Kernel, err error) {
 
 // Template resolves one of the configuration's templates. The caller sets RunDir and SetupNetwork.
 func (h *Host) Template(ctx context.Context, name string) (template.Config, error) {
-	t, at := h.Config.Templates[name], "templates."+name
+	t, setting := h.Config.Templates[name], "templates."+name+".driver"
 	d, err := h.Driver(ctx, t.Driver)
-	if err != nil {
-		return template.Config{}, h.blame(at+".driver", t.Driver, err)
+	if err != nil && t.Driver != config.DriverAuto && h.Config.Sets(setting) {
+		err = h.Config.Errorf(setting, "%w", err)
 	}
-	if err := d.Info().Honours(t.Reset); err != nil {
-		return template.Config{}, h.Config.Errorf(at+".reset", "%w", err)
+	if err != nil {
+		return template.Config{}, err
 	}
 	return h.resolve(name, t, d)
-}
-
-// blame names the setting that chose a driver which cannot be had, where the file has one.
-func (h *Host) blame(path, name string, err error) error {
-	if name == config.DriverAuto || !h.Config.Sets(path) {
-		return err
-	}
-	return h.Config.Errorf(path, "%w", err)
 }
 
 func (h *Host) resolve(name string, t config.Template, d driver.Driver) (resolved template.Config, err error) {
