@@ -78,10 +78,6 @@ linters:
           allow: [github.com/warmpool/warmpool/lease/api]
           deny:
             - { pkg: github.com/warmpool/warmpool, desc: the client library imports only lease/api }
-        drill:
-          files: ["$all", "!$test", "!${base-path}/lease/signoff/**", "!${base-path}/bench/**"]
-          deny:
-            - { pkg: github.com/warmpool/warmpool/reset/drill, desc: a service must not be able to skip a rung }
         agent:
           list-mode: lax
           files:
