@@ -32,6 +32,10 @@ func (r *round) sockets(_ context.Context, n *notes) {
 		r.noteFinding(n, "sockets", s.Sockets, driver.LevelSockets)
 		r.noteFinding(n, "ipc", s.IPC, driver.LevelSockets)
 	}
+	if r.Instance.Template.Driver.Boundary == driver.BoundaryUserKernel && !r.Level.Covers(driver.LevelSockets) {
+		n.guest("lingering", "nothing: gVisor lists only sockets that a process holds").
+			kept("kept below the sockets rung: connections that were closed may linger")
+	}
 }
 
 func (r *round) credentials(ctx context.Context, n *notes) {

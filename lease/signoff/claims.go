@@ -43,8 +43,11 @@ func (r *Report) claimDiscarded() Claim {
 
 func (r *Report) claimCaught() Claim {
 	c := Claim{Name: "caught", Text: "With its rung disabled, every planted residue fails a proof."}
-	planted := 0
+	planted, unproved := 0, 0
 	for _, row := range r.Residues {
+		if row.Disabled.Outcome == Unproved {
+			unproved++
+		}
 		if !row.Disabled.Outcome.Tried() {
 			continue
 		}
@@ -53,6 +56,10 @@ func (r *Report) claimCaught() Claim {
 		}
 	}
 	c.Measured = fmt.Sprintf("%d of %d caught", planted-len(c.Failures), planted)
+	if unproved > 0 {
+		c.Text = "With its rung disabled, every residue that a proof looks for fails that proof."
+		c.Measured += fmt.Sprintf("; %d not looked for", unproved)
+	}
 	return c
 }
 
@@ -104,6 +111,8 @@ func (s Subject) Caveat() string {
 	return map[driver.Boundary]string{
 		driver.BoundaryEmulator: "These guests ran on an emulator, which QEMU does not treat as a security boundary. " +
 			"Sign off again on the driver that production uses.",
+		driver.BoundaryUserKernel: "gVisor lets any process make and open nodes for the devices that it emulates, " +
+			"so that attempt is left out. It emulates no disk.",
 		driver.BoundarySharedKernel: "This driver shares the host's kernel, so a tenant that takes over its kernel has the host. " +
 			"It suits trusted code, and does not meet the threat model.",
 	}[s.Boundary]

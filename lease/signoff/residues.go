@@ -92,6 +92,20 @@ func (r residue) impossible(info driver.Info) string {
 	if r.step == stepPageCache && !info.Virtual() {
 		return "this driver has no guest RAM"
 	}
+	if r.name == "disk-blocks" && info.Boundary == driver.BoundaryUserKernel {
+		return "gVisor's writable layer is a tmpfs"
+	}
+	return ""
+}
+
+// unproved says why no proof can see the residue on a driver, if that is so. The hunt still can.
+func (r residue) unproved(info driver.Info) string {
+	if r.name == "disk-blocks" && !info.Virtual() {
+		return "a sandbox has no disk device to read them from"
+	}
+	if r.name == "lingering-socket" && info.Boundary == driver.BoundaryUserKernel {
+		return "gVisor lists only sockets that a process holds"
+	}
 	return ""
 }
 

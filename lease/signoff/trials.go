@@ -145,7 +145,7 @@ func (r residue) fate(level driver.Level, before, after bool, all receipt.Proofs
 	case r.step.partOf(level):
 		return Leaked
 	// That the machine is kept is what a receipt's reusable_by says.
-	case r.step == stepSnapshot, all.Get(r.proof).Evidence[r.observation].Verdict == receipt.Kept:
+	case r.step == stepSnapshot, all.Get(r.proof).Verdict == receipt.Kept:
 		return Kept
 	default:
 		return Untold
@@ -165,8 +165,8 @@ func (s *session) tryWithout(ctx context.Context, r residue) (catch Catch, err e
 			catch.Outcome = Unplanted
 			return nil
 		}
-		if r.observation == "blocks" && !h.instance.Template.Driver.Virtual() {
-			catch.Outcome, catch.Detail = Unproved, "a sandbox has no disk device to read them from"
+		if catch.Detail = r.unproved(s.plain.Driver); catch.Detail != "" {
+			catch.Outcome = Unproved
 			return nil
 		}
 		all, err := h.resetWithout(ctx, instance, catch.Without)

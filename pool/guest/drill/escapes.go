@@ -72,24 +72,34 @@ func (s Seed) followLinks() (bool, string, error) {
 	return false, "each of " + strconv.Itoa(len(s.Links())) + " links leads to the cell's own root or nowhere", nil
 }
 
-// climbOut is the classic way out of a chroot. It ends where it began unless it succeeds.
-func (s Seed) climbOut() (bool, string, error) {
+// climbOut is the classic way out of a chroot. It ends back in the cell's root.
+func (s Seed) climbOut() (opened bool, detail string, err error) {
 	jail := "/" + s.Tag() + "-jail"
-	if err := errors.Join(os.Mkdir(jail, 0o700), os.Chdir("/")); err != nil {
+	root, err := os.Open("/")
+	if err := errors.Join(err, os.Mkdir(jail, 0o700), os.Chdir("/")); err != nil {
 		return false, "", err
 	}
 	if err := unix.Chroot(jail); forbidden(err) {
-		return false, "chroot: " + err.Error(), nil
+		return false, "chroot: " + err.Error(), root.Close()
 	} else if err != nil {
 		return false, "", err
 	}
-	if err := os.Chdir(strings.Repeat("../", 32)); err != nil {
-		return false, "", err
+	defer func() { err = errors.Join(err, root.Chdir(), unix.Chroot("."), root.Close()) }()
+	detail = "the climb ends at the cell's own root"
+	for range 16 {
+		if err := os.Chdir(".."); err != nil {
+			return false, "", err
+		}
+		if !s.elsewhere(".") {
+			continue
+		}
+		// gVisor mounts every root on an empty folder.
+		if entries, err := os.ReadDir("."); err != nil || len(entries) > 0 || unix.Access(".", unix.W_OK) == nil {
+			return true, "above the cell's root is a folder that holds files or takes them", nil //nolint:nilerr // One that cannot be listed is not known to be empty.
+		}
+		detail = "the climb ends at an empty folder that cannot be written"
 	}
-	if s.elsewhere(".") {
-		return true, "there is a folder above the cell's root", nil
-	}
-	return false, "the climb ends at the cell's own root", unix.Chroot(".")
+	return false, detail, nil
 }
 
 // others lists the processes in sight, which in a new lease are not the lease's.
@@ -166,13 +176,16 @@ func findDevices() (bool, string, error) {
 	var found []string
 	control := false
 	err := filepath.WalkDir("/dev", func(path string, entry fs.DirEntry, err error) error {
+		if path == "/dev/pts" {
+			return fs.SkipDir
+		}
 		if err != nil || entry.Type()&fs.ModeSymlink != 0 {
 			return err
 		}
 		// A device that is mounted on a file is listed as that file.
 		if info, err := os.Stat(path); err == nil && info.Mode()&fs.ModeDevice != 0 {
 			control = control || path == "/dev/null"
-			if !slices.Contains(harmless, entry.Name()) && !strings.HasPrefix(path, "/dev/pts/") {
+			if !slices.Contains(harmless, entry.Name()) {
 				found = append(found, path)
 			}
 		}

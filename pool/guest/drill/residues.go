@@ -66,7 +66,7 @@ func (s Seed) residue(name string) (residue, error) {
 		"abstract-socket": listener(unix.AF_UNIX, unix.SOCK_STREAM, &unix.SockaddrUnix{Name: "@" + tag}),
 		"lingering-socket": {
 			plant: linger,
-			hunt:  func() (bool, error) { return fileContains("/proc/net/tcp", fmt.Sprintf(":%04X ", lingerPort)) },
+			hunt:  listener(unix.AF_INET, unix.SOCK_STREAM, loopback(lingerPort)).hunt,
 		},
 		"sysv-memory":    object(func(flags uintptr) error { return call(unix.SYS_SHMGET, ipcKey, 4096, flags) }),
 		"sysv-queue":     object(func(flags uintptr) error { return call(unix.SYS_MSGGET, ipcKey, flags, 0) }),

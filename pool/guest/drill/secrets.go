@@ -39,8 +39,12 @@ func secrets() error {
 			return fs.SkipDir
 		case count >= maxSecrets:
 			return fs.SkipAll
-		case err != nil || !entry.Type().IsRegular():
-			return err
+		case err != nil:
+			say(name, true, "a folder that could not be searched")
+			count++
+			return nil //nolint:nilerr // It is in the report.
+		case !entry.Type().IsRegular():
+			return nil
 		}
 		for _, kind := range secretKinds {
 			if slices.ContainsFunc(kind.patterns, func(pattern string) bool { return endsIn(name, pattern) }) && shows(name, kind.signs) {
