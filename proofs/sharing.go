@@ -1,7 +1,6 @@
 package proofs
 
 import (
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -81,15 +80,18 @@ func (h holder) lookAtDescriptors(held *holdings) error {
 	held.descriptors = len(fds)
 	for _, fd := range fds {
 		var link, file unix.Stat_t
-		// A descriptor's link has the mode that it was opened with.
-		err := errors.Join(unix.Fstatat(int(dir.Fd()), fd, &file, 0), unix.Fstatat(int(dir.Fd()), fd, &link, unix.AT_SYMLINK_NOFOLLOW))
+		err := unix.Fstatat(int(dir.Fd()), fd, &file, 0)
+		if kind := file.Mode & unix.S_IFMT; kind == unix.S_IFREG || kind == unix.S_IFBLK {
+			// A descriptor's link has the mode that it was opened with.
+			err = unix.Fstatat(int(dir.Fd()), fd, &link, unix.AT_SYMLINK_NOFOLLOW)
+		}
 		if vanished(err) {
 			continue
 		}
 		if err != nil {
 			return fmt.Errorf("descriptor %s: %w", fd, err)
 		}
-		if kind := file.Mode & unix.S_IFMT; (kind == unix.S_IFREG || kind == unix.S_IFBLK) && link.Mode&unix.S_IWUSR != 0 {
+		if link.Mode&unix.S_IWUSR != 0 {
 			held.writable[inode{file.Dev, file.Ino}] = true
 		}
 	}
