@@ -20,10 +20,11 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"sync"
+	"weak"
 
-	"github.com/hashicorp/golang-lru/v2"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
@@ -35,9 +36,6 @@ import (
 
 // PathPrefix is where the service mounts Handler.
 const PathPrefix = "/oidc/"
-
-// endedKept is how many revoked grants stay at hand for the proofs to try.
-const endedKept = 1024
 
 // Resolver looks names up for the host. *net.Resolver is one.
 type Resolver interface {
@@ -78,14 +76,14 @@ type Broker struct {
 	issuer  *identity.Issuer
 	mint    *trust.Mint
 	control *Grant
-	ended   *lru.Cache[string, *Grant]
 	denials *prometheus.CounterVec
 	bytes   *prometheus.CounterVec
 
 	// mu is never held while a grant's is taken.
-	mu      sync.Mutex
-	guests  map[*guest.Conn]*Grant
-	live    map[string]*Grant
+	mu     sync.Mutex
+	guests map[*guest.Conn]*Grant
+	// grants has the revoked ones too while anyone holds them, so that the proofs try the real thing.
+	grants  map[string]weak.Pointer[Grant]
 	watches map[watchKey]*watch
 }
 
@@ -96,7 +94,7 @@ func New(config Config) (*Broker, error) {
 		logger:   cmp.Or(config.Logger, slog.New(slog.DiscardHandler)),
 		resolver: cmp.Or[Resolver](config.Resolver, net.DefaultResolver), dialer: cmp.Or[Dialer](config.Dialer, &net.Dialer{}),
 		mint:   trust.NewMint(filepath.Join(config.StateDir, "egress-ca.key")),
-		guests: map[*guest.Conn]*Grant{}, live: map[string]*Grant{}, watches: map[watchKey]*watch{},
+		guests: map[*guest.Conn]*Grant{}, grants: map[string]weak.Pointer[Grant]{}, watches: map[watchKey]*watch{},
 		denials: metrics.NewCounterVec(prometheus.CounterOpts{
 			Name: "warmpool_egress_denials_total", Help: "Queries, connections and requests of leases that the broker refused.",
 		}, []string{"template", "reason"}),
@@ -118,9 +116,8 @@ func New(config Config) (*Broker, error) {
 	if b.roots, err = loadRoots(config.UpstreamRoots); err != nil {
 		return nil, err
 	}
-	b.ended, _ = lru.New[string, *Grant](endedKept) // Only a size below one fails.
 	b.control = b.newGrant(nil, Lease{})
-	b.live[b.control.id] = b.control
+	b.register(b.control)
 	return b, nil
 }
 
@@ -194,21 +191,21 @@ func (b *Broker) forget(conn *guest.Conn) {
 	last.Revoke()
 }
 
+func (b *Broker) register(g *Grant) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.grants[g.id] = weak.Make(g)
+	runtime.AddCleanup(g, func(id string) {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		delete(b.grants, id)
+	}, g.id)
+}
+
 func (b *Broker) find(id string) *Grant {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if g := b.live[id]; g != nil {
-		return g
-	}
-	g, _ := b.ended.Peek(id)
-	return g
-}
-
-func (b *Broker) retire(g *Grant) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.ended.Add(g.id, g)
-	delete(b.live, g.id)
+	return b.grants[id].Value()
 }
 
 // Setup returns a template.Config.SetupNetwork that allows what p does. It gives no token and no secret.

@@ -19,6 +19,8 @@ import (
 	"time"
 
 	"golang.org/x/net/http/httpproxy"
+
+	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
 const (
@@ -117,6 +119,13 @@ func (u *upstream) Close() error {
 	delete(u.flow.upstreams, u.tcp)
 	u.flow.mu.Unlock()
 	return u.tcp.Close()
+}
+
+// ReadFrom sends a request's body in larger pieces than net/http would.
+func (u *upstream) ReadFrom(body io.Reader) (int64, error) {
+	chunk := wire.Chunk()
+	defer wire.ReturnChunk(chunk)
+	return io.CopyBuffer(writerFunc(u.Write), body, chunk[:])
 }
 
 func (u *upstream) closeWrite() error {

@@ -64,7 +64,10 @@ func (g *Grant) handle(request wire.Egress, stream *wire.Stream) {
 		return
 	}
 	defer g.dismiss(f)
-	greeting := time.AfterFunc(greetingTimeout, f.cut)
+	greeting := time.AfterFunc(greetingTimeout, func() {
+		g.deny(request.Addr, errProtocol)
+		f.cut()
+	})
 	f.greeted = greeting.Stop
 	defer greeting.Stop()
 	var watcher sync.WaitGroup

@@ -108,8 +108,8 @@ func (b *Broker) Open(conn *guest.Conn, lease Lease) (*Grant, error) {
 }
 
 func (b *Broker) start(g *Grant) {
+	b.register(g)
 	b.mu.Lock()
-	b.live[g.id] = g
 	previous := b.serve(g.conn, g)
 	b.mu.Unlock()
 	if previous != nil {
@@ -224,7 +224,7 @@ func (g *Grant) Tighten(rules []policy.Rule) error {
 // nothing in the guest, and may be repeated.
 func (g *Grant) Revoke() {
 	g.mu.Lock()
-	ended := g.revoked
+	defer g.mu.Unlock()
 	g.revoked = true
 	for f := range g.flows {
 		f.cut()
@@ -233,10 +233,6 @@ func (g *Grant) Revoke() {
 		secret.forget()
 	}
 	g.lease.Env = nil
-	g.mu.Unlock()
-	if !ended {
-		g.broker.retire(g)
-	}
 }
 
 func (g *Grant) inForce() bool {

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
-	"errors"
-	"io"
 	"log/slog"
 	"net"
 	"net/http"
@@ -140,7 +138,8 @@ func (p *proxy) forward(ctx context.Context, w http.ResponseWriter, r *http.Requ
 	target := &url.URL{Scheme: p.scheme, Host: to.String(), RawPath: path, RawQuery: r.URL.RawQuery, ForceQuery: r.URL.ForceQuery}
 	target.Path, _ = url.PathUnescape(path) // It came from a URL that was parsed.
 	forwarder := httputil.ReverseProxy{
-		Transport: p.transport, BufferPool: chunkPool{}, ErrorLog: slog.NewLogLogger(slog.DiscardHandler, slog.LevelError),
+		Transport: p.transport, BufferPool: chunkPool{}, FlushInterval: -1,
+		ErrorLog: slog.NewLogLogger(slog.DiscardHandler, slog.LevelError),
 		Rewrite: func(request *httputil.ProxyRequest) {
 			out := request.Out
 			out.URL, out.Host, out.Trailer = target, cmp.Or(r.Host, to.host), nil
@@ -157,6 +156,7 @@ func (p *proxy) forward(ctx context.Context, w http.ResponseWriter, r *http.Requ
 		ModifyResponse: func(response *http.Response) error { return checkResponse(to, response) },
 		ErrorHandler:   func(_ http.ResponseWriter, _ *http.Request, failure error) { err = secrets.mask(failure) },
 	}
+	w.Header()["Content-Type"] = nil // Or net/http guesses one where the server sent none.
 	// The server's own context holds the mark by which ReverseProxy knows that it may abort.
 	ctx = context.WithValue(context.WithValue(ctx, routeKey{}, to), http.ServerContextKey, r.Context().Value(http.ServerContextKey))
 	forwarder.ServeHTTP(w, r.WithContext(ctx))
@@ -210,61 +210,6 @@ func checkResponse(to route, response *http.Response) error {
 	}
 	return nil
 }
-
-func errUpload(rule policy.Rule) error {
-	return refuse(ReasonUpload, "the lease may send at most %d bytes to %s", rule.MaxUpload, rule.Meter)
-}
-
-// meter charges a request to its rule's allowance: at once for all whose size
-// is known, so that nothing of a request too large is sent, and the rest as it is read.
-func (g *Grant) meter(rule policy.Rule, r *http.Request) (*meteredBody, error) {
-	body := &meteredBody{ReadCloser: r.Body}
-	if rule.MaxUpload == 0 {
-		return body, nil
-	}
-	size := int64(len(r.Method) + len(r.RequestURI) + len(r.Host))
-	for name, values := range r.Header {
-		for _, value := range values {
-			size += int64(len(name) + len(value))
-		}
-	}
-	charge := func(bytes int64) bool {
-		g.mu.Lock()
-		defer g.mu.Unlock()
-		fits := bytes <= rule.MaxUpload-g.uploaded[rule.Meter]
-		if fits {
-			g.uploaded[rule.Meter] += bytes
-		}
-		return fits
-	}
-	if r.ContentLength < 0 {
-		body.charge = charge
-	}
-	if r.ContentLength > rule.MaxUpload-size || !charge(size+max(0, r.ContentLength)) {
-		return nil, errUpload(rule)
-	}
-	return body, nil
-}
-
-type meteredBody struct {
-	io.ReadCloser
-	charge func(bytes int64) bool
-	spent  atomic.Bool
-}
-
-var errSpent = errors.New("the upload limit is spent")
-
-func (b *meteredBody) Read(p []byte) (int, error) {
-	n, err := b.ReadCloser.Read(p)
-	if b.charge != nil && !b.charge(int64(n)) {
-		b.spent.Store(true)
-		return 0, errSpent
-	}
-	return n, err
-}
-
-// Close leaves the body to the server, whose own Close would wait for the rest of it.
-func (*meteredBody) Close() error { return nil }
 
 type chunkPool struct{}
 

@@ -70,11 +70,13 @@ func (c *denialsCmd) Run(ctx context.Context, con *console, client *lease.Client
 	if err != nil {
 		return err
 	}
-	rows := newTable("TIME", "TARGET", "REASON", "DETAIL")
+	rows := newTable("TIME", "COUNT", "TARGET", "REASON", "DETAIL")
+	var kept uint32
 	for _, denial := range reply.Denials {
-		rows.row(clock(denial.Time), denial.Target, denial.Reason, denial.Detail)
+		kept += denial.Count
+		rows.row(clock(denial.Time), denial.Count, denial.Target, denial.Reason, denial.Detail)
 	}
-	if kept := len(reply.Denials); int(reply.Total) > kept {
+	if reply.Total > kept {
 		con.say("%d of %d denials were kept", kept, reply.Total)
 	}
 	return c.printTable(con, reply, rows)
