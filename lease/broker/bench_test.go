@@ -15,7 +15,9 @@ import (
 
 	"github.com/warmpool/warmpool/lease/broker"
 	"github.com/warmpool/warmpool/lease/broker/policy"
+	"github.com/warmpool/warmpool/pool/driver/oci"
 	"github.com/warmpool/warmpool/pool/guest/wire"
+	"github.com/warmpool/warmpool/pool/template/templatetest"
 )
 
 // BenchmarkOpen is the broker's part of an acquire and of a release.
@@ -33,14 +35,26 @@ func BenchmarkOpen(b *testing.B) {
 	}
 }
 
-const transfer = 256 << 20
+const transfer = 128 << 20
 
 // BenchmarkThroughput moves the same bytes three ways, in turn: over the bare
 // channel, with the agent itself as the other end; between a program's socket
 // and a handler that does nothing; and from that socket through the broker to a
 // server. So %relay is what the broker keeps, and %channel includes the guest's TCP.
 func BenchmarkThroughput(b *testing.B) {
-	r := newRig(b)
+	b.Run("qemu-emulated", func(b *testing.B) { throughput(b, newRig(b)) })
+	b.Run("container", func(b *testing.B) {
+		r, config := newRig(b), templatetest.Config(b)
+		r.must(r.Destroy(b.Context()))
+		var err error
+		config.Driver, err = oci.New(b.Context(), oci.Container)
+		r.must(err)
+		r.Instance = templatetest.Start(b, templatetest.Build(b, config))
+		throughput(b, r)
+	})
+}
+
+func throughput(b *testing.B, r *rig) {
 	// The world's servers keep what they get, which would be measured too.
 	r.configure(func(c *broker.Config) { c.Dialer = nil })
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
