@@ -56,7 +56,7 @@ func (p *Pool[I]) Acquire(ctx context.Context, request Request) (*Claim[I], erro
 	} else {
 		g.await(ctx, w, request.Wait)
 	}
-	g.meters.observe(w.claim != nil && w.claim.Warm, p.clock.Since(w.since), w.err)
+	g.meters.observe(w.claim != nil && w.claim.Warm, p.clock.Since(w.since), g.Budget, w.err)
 	return w.claim, w.err
 }
 

@@ -12,9 +12,9 @@ var waitBuckets = []float64{.0005, .001, .002, .005, .01, .025, .05, .1, .15, .2
 
 // metrics collects counters as they stand, and gauges from the pool's status.
 type metrics struct {
-	status           func() Status
-	claims, failures *prometheus.CounterVec
-	wait             *prometheus.HistogramVec
+	status                   func() Status
+	claims, misses, failures *prometheus.CounterVec
+	wait                     *prometheus.HistogramVec
 
 	instances, target, most, waiters, budget, idle *prometheus.Desc
 }
@@ -28,6 +28,9 @@ func newMetrics(status func() Status) *metrics {
 		claims: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "warmpool_claims_total", Help: "Acquires, by whether they found an instance ready, waited for one, or got none.",
 		}, []string{"template", "result"}),
+		misses: prometheus.NewCounterVec(prometheus.CounterOpts{
+			Name: "warmpool_budget_misses_total", Help: "Acquires that waited longer than the budget, or found the pool exhausted.",
+		}, []string{"template"}),
 		failures: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "warmpool_refill_failures_total", Help: "Restores that gave no proved instance.",
 		}, []string{"template"}),
@@ -45,6 +48,7 @@ func newMetrics(status func() Status) *metrics {
 
 func (m *metrics) Describe(out chan<- *prometheus.Desc) {
 	m.claims.Describe(out)
+	m.misses.Describe(out)
 	m.failures.Describe(out)
 	m.wait.Describe(out)
 	for _, desc := range []*prometheus.Desc{m.instances, m.target, m.most, m.waiters, m.budget, m.idle} {
@@ -54,6 +58,7 @@ func (m *metrics) Describe(out chan<- *prometheus.Desc) {
 
 func (m *metrics) Collect(out chan<- prometheus.Metric) {
 	m.claims.Collect(out)
+	m.misses.Collect(out)
 	m.failures.Collect(out)
 	m.wait.Collect(out)
 	for _, t := range m.status().Templates {
@@ -71,26 +76,30 @@ func (m *metrics) Collect(out chan<- prometheus.Metric) {
 func (m *metrics) forget(template string) {
 	labels := prometheus.Labels{"template": template}
 	m.claims.DeletePartialMatch(labels)
+	m.misses.DeletePartialMatch(labels)
 	m.failures.DeletePartialMatch(labels)
 	m.wait.DeletePartialMatch(labels)
 }
 
 // meters are one template's counters, which exist from zero so that a first increase shows.
 type meters struct {
-	warm, waited, exhausted, cancelled, failures prometheus.Counter
-	wait                                         prometheus.Observer
+	warm, waited, exhausted, cancelled, misses, failures prometheus.Counter
+	wait                                                 prometheus.Observer
 }
 
 func (m *metrics) of(template string) meters {
 	return meters{
 		warm: m.claims.WithLabelValues(template, "warm"), waited: m.claims.WithLabelValues(template, "waited"),
 		exhausted: m.claims.WithLabelValues(template, "exhausted"), cancelled: m.claims.WithLabelValues(template, "cancelled"),
-		failures: m.failures.WithLabelValues(template), wait: m.wait.WithLabelValues(template),
+		misses: m.misses.WithLabelValues(template), failures: m.failures.WithLabelValues(template), wait: m.wait.WithLabelValues(template),
 	}
 }
 
-func (m meters) observe(warm bool, waited time.Duration, err error) {
+func (m meters) observe(warm bool, waited, budget time.Duration, err error) {
 	_, exhausted := errors.AsType[*ExhaustedError](err)
+	if exhausted || waited > budget {
+		m.misses.Inc()
+	}
 	switch {
 	case warm:
 		m.warm.Inc()

@@ -75,6 +75,7 @@ type Prover struct {
 	sentinel    *sentinel
 	holders     holders
 	recent      recent
+	failures    failures
 
 	clockTolerance time.Duration
 	scanAllowance  int64
@@ -132,6 +133,7 @@ func (p *Prover) run(ctx context.Context, d Definition, r *round) receipt.Proof 
 	if proof.Verdict == receipt.Fail {
 		level = slog.LevelWarn
 		span.SetStatus(codes.Error, proof.Summary)
+		p.failures.add(Failure{proof, time.Now(), template, r.Instance.ID})
 	} else {
 		// An alert on a rate misses the first failure unless the series stood at zero before it.
 		p.verdicts.WithLabelValues(template, string(d.Name), string(receipt.Fail))

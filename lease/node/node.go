@@ -202,6 +202,12 @@ func (n *Node) unwind() error {
 // Handler serves the API. Its server needs HTTP/2 for gRPC, and no read or write timeout.
 func (n *Node) Handler() http.Handler { return n.handler }
 
+// Service is what Handler serves, for a front of another kind.
+func (n *Node) Service() *service.Service { return n.service }
+
+// Prover proves the node's instances.
+func (n *Node) Prover() *proofs.Prover { return n.prover }
+
 // AdminKey is the operator's newest key.
 func (n *Node) AdminKey() (string, error) {
 	key, err := os.ReadFile(n.path(AdminKeyFile))

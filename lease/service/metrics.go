@@ -22,7 +22,7 @@ func newMetrics(registerer prometheus.Registerer) metrics {
 		acquireSeconds: factory.NewHistogramVec(prometheus.HistogramOpts{
 			Name:    "warmpool_acquire_duration_seconds",
 			Help:    "Time from an acquire's arrival to its stored lease, waiting included.",
-			Buckets: []float64{.0005, .001, .002, .005, .01, .025, .05, .1, .15, .2, .3, .5, 1, 2.5, 5, 10, 30},
+			Buckets: []float64{.00025, .0005, .001, .0015, .002, .003, .005, .01, .015, .025, .05, .075, .1, .15, .2, .25, .3, .4, .5, .75, 1, 1.5, 2.5, 5, 10, 30},
 		}, []string{"template"}),
 		acquires: counter("warmpool_acquires_total",
 			"Acquires, by result: leased, repeated, cancelled, or the reason of the error.", "template", "result"),

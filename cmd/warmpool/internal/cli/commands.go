@@ -28,8 +28,9 @@ type commands struct {
 	Verify    verifyCmd  `cmd:"" group:"Receipts" help:"Check signed receipts, offline."`
 	PublicKey keyCmd     `cmd:"" group:"Receipts" help:"Print the key that verifies this service's receipts."`
 
-	Status statusCmd `cmd:"" group:"Operator" help:"Show each template's pool."`
-	Tenant tenantCmd `cmd:"" group:"Operator" help:"Manage tenants and their keys; show usage and the audit log."`
+	Status    statusCmd    `cmd:"" group:"Operator" help:"Show each template's pool."`
+	Dashboard dashboardCmd `cmd:"" group:"Operator" help:"Print a link that opens the dashboard, signed in."`
+	Tenant    tenantCmd    `cmd:"" group:"Operator" help:"Manage tenants and their keys; show usage and the audit log."`
 
 	hostCommands
 

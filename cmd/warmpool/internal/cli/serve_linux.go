@@ -50,7 +50,7 @@ func (c *serveCmd) Run(ctx context.Context, con *console) (err error) {
 	var watcher sync.WaitGroup
 	watcher.Go(func() {
 		if server.Node.WaitReady(warming) == nil {
-			log.InfoContext(ctx, "ready: try `warmpool run -- uname -a`")
+			log.InfoContext(ctx, "ready: try `warmpool run -- uname -a`, or `warmpool dashboard`")
 		}
 	})
 	defer watcher.Wait()

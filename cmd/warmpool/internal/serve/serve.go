@@ -22,6 +22,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/warmpool/warmpool/cmd/warmpool/internal/config"
+	"github.com/warmpool/warmpool/cmd/warmpool/internal/dashboard"
 	"github.com/warmpool/warmpool/cmd/warmpool/internal/host"
 	"github.com/warmpool/warmpool/cmd/warmpool/internal/telemetry"
 	"github.com/warmpool/warmpool/lease/broker"
@@ -109,6 +110,9 @@ func (s *Server) start(ctx context.Context, h *host.Host, options Options) error
 		return s.Node.Close(ctx)
 	})
 
+	board := dashboard.Start(dashboard.Config{Node: s.Node, Metrics: metrics, Logger: s.Logger})
+	s.undo = append(s.undo, func() error { board.Close(); return nil })
+	board.Register(mux)
 	s.route(mux, metrics)
 	s.failed = make(chan error, len(s.front.listeners))
 	for _, listener := range s.front.listeners {

@@ -1,0 +1,173 @@
+package dashboard
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/warmpool/warmpool/lease/api"
+)
+
+// allowedMisses is the share of acquires that a p95 budget lets be late.
+const allowedMisses = 0.05
+
+// severity is in the order of urgency. Its name is a class of the style sheet.
+type severity int
+
+const (
+	healthy severity = iota
+	starting
+	warning
+	critical
+)
+
+func (s severity) String() string { return [...]string{"good", "busy", "warn", "bad"}[s] }
+
+// finding is something that is not well, and what to do about it.
+type finding struct {
+	Severity severity
+	// Cause is an error's own words.
+	What, Cause, Action string
+}
+
+// verdict is what an operator reads first.
+type verdict struct {
+	Severity severity
+	// Summary is set when there are no findings, which come with the most urgent first.
+	Summary  string
+	Findings []finding
+}
+
+func (v verdict) Headline() string {
+	return [...]string{"Healthy", "Starting", "Needs attention", "Unhealthy"}[v.Severity]
+}
+
+func verdictOf(findings []finding, allWell string) verdict {
+	if findings == nil {
+		return verdict{Summary: allWell}
+	}
+	slices.SortStableFunc(findings, func(a, b finding) int { return cmp.Compare(b.Severity, a.Severity) })
+	return verdict{Severity: findings[0].Severity, Findings: findings}
+}
+
+// judge is the operator's verdict. It rests on exact counts, never on an estimated percentile.
+func judge(v poolView, recent period) verdict {
+	var findings []finding
+	for _, proof := range v.Proofs {
+		if proof.Failed > 0 && len(proof.Failures) > 0 {
+			latest := proof.Failures[0]
+			findings = append(findings, finding{
+				critical, fmt.Sprintf("The %s proof failed %s in 15 minutes, last on %s.", proof.Name, count(proof.Failed, "time"), latest.Template),
+				latest.Summary, fmt.Sprintf("Tell its owner, %s. The instance that failed was not leased again as it was.", proof.Owner),
+			})
+		}
+	}
+	acquires, misses, ready := 0, 0, 0
+	for _, t := range v.Templates {
+		findings = append(findings, t.findings()...)
+		acquires, misses, ready = acquires+t.Acquires, misses+t.Misses, ready+int(t.Ready)
+	}
+	if n := recent.increase("record_failures_total", "", ""); n > 0 {
+		findings = append(findings, finding{
+			critical, count(n, "record") + " could not be written, and no lease is given without one.", "",
+			"Check that the state folder's disk has room. The service's log has the error.",
+		})
+	}
+	if n := recent.byKind("outputs_total")[api.OutputFailed]; n > 0 {
+		findings = append(findings, finding{
+			warning, count(n, "declared output") + " could not be stored.", "", "Check the folder or bucket in outputs. Each lease's page has its error.",
+		})
+	}
+	if acquires == 0 {
+		return verdictOf(findings, count(ready, "instance")+" proved and ready. No acquires in the last 5 minutes.")
+	}
+	return verdictOf(findings, fmt.Sprintf("%s of %s within budget in the last 5 minutes. No proof has failed in 15.",
+		percent(acquires-misses, acquires), count(acquires, "acquire")))
+}
+
+func (t templateView) findings() (findings []finding) {
+	switch {
+	case t.State == api.TemplateFailing:
+		what := t.Name + " cannot start instances."
+		if strings.HasPrefix(t.Cause, "build: ") && t.ImageDigest == "" {
+			what = t.Name + " cannot be built."
+		}
+		return []finding{{critical, what, t.Cause, "Mend the cause; if it is in the configuration, send the service SIGHUP. " + t.nextTry()}}
+	case t.State == api.TemplateBuilding:
+		return []finding{t.building()}
+	case t.Cause != "":
+		findings = append(findings, finding{
+			warning, t.Name + "'s new version fails, so the old one still serves.", t.Cause,
+			"Mend the configuration and send the service SIGHUP. " + t.nextTry(),
+		})
+	case t.Warming:
+		findings = append(findings, finding{starting, fmt.Sprintf("%s has %d of its first %d instances ready.", t.Name, t.Ready, t.Min), "", "Nothing to do."})
+	}
+	switch {
+	case t.Exhausted > 0:
+		urgency := warning
+		if t.OverBudget() {
+			urgency = critical
+		}
+		what := fmt.Sprintf("%s had no instance for %s of %s in the last 5 minutes.", t.Name, number(t.Exhausted), count(t.Acquires, "acquire"))
+		findings = append(findings, finding{urgency, what, "", t.remedy()})
+	case t.OverBudget():
+		what := fmt.Sprintf("%s is over its %s budget: %s of %s waited longer in the last 5 minutes.",
+			t.Name, duration(t.Limit), number(t.Misses), count(t.Acquires, "acquire"))
+		findings = append(findings, finding{warning, what, "", t.remedy()})
+	case t.Waiting > 0 && t.Leased >= t.Max:
+		findings = append(findings, finding{warning, fmt.Sprintf("%s is full, with %s waiting.", t.Name, count(int(t.Waiting), "acquire")), "", t.remedy()})
+	}
+	return findings
+}
+
+// OverBudget is whether more acquires missed the budget than a p95 allows.
+func (t templateView) OverBudget() bool { return float64(t.Misses) > allowedMisses*float64(t.Acquires) }
+
+func (t templateView) building() finding {
+	return finding{starting, t.Name + " is being built.", "", "Nothing to do. A first build fetches the image and boots it once; later starts use the cache."}
+}
+
+func (t templateView) nextTry() string {
+	if wait := time.Until(t.RetryAt.AsTime()); wait >= time.Second {
+		return "The next try is in " + duration(wait.Round(time.Second)) + "."
+	}
+	return "It is being tried again."
+}
+
+// remedy names what holds the pool back.
+func (t templateView) remedy() string {
+	switch {
+	case t.PeakSize >= int(t.Max):
+		return fmt.Sprintf("It reached warm.max, which is %d. Raise that, or have callers release sooner.", t.Max)
+	case t.Size() < int(t.Target) && t.Starting == 0:
+		return fmt.Sprintf("It has %d of the %d instances that it wants. Raise host.memory, or lower the templates' memory.", t.Size(), t.Target)
+	default:
+		return fmt.Sprintf("Acquires came faster than instances could start. Raise warm.min, which is %d, or give the host more cores.", t.Min)
+	}
+}
+
+// judgeForTenant knows only what is the tenant's own: the pool's load would tell of its neighbours.
+func judgeForTenant(v poolView, tenant *api.Tenant) verdict {
+	var findings []finding
+	for _, t := range v.Templates {
+		switch t.State {
+		case api.TemplateFailing:
+			findings = append(findings, finding{critical, t.Name + " cannot start instances.", "", "Tell the operator, who can see why."})
+		case api.TemplateBuilding:
+			findings = append(findings, t.building())
+		}
+	}
+	if len(v.Templates) == 0 {
+		findings = append(findings, finding{warning, "There is no template that you may use.", "", "Ask the operator to allow one."})
+	}
+	if limit := tenant.GetMaxLeases(); limit > 0 && tenant.GetLeases() >= limit {
+		findings = append(findings, finding{
+			warning, "You hold your whole quota of " + count(int(limit), "lease") + ", so the next acquire will be refused.", "",
+			"Release a lease, or ask the operator for more.",
+		})
+	}
+	return verdictOf(findings, "Your templates are serving, and you hold "+count(int(tenant.GetLeases()), "lease")+".")
+}

@@ -1,0 +1,33 @@
+package servicetest
+
+import (
+	"context"
+
+	"github.com/warmpool/warmpool/lease/node"
+	"github.com/warmpool/warmpool/pool/driver"
+)
+
+// Leaky returns a copy of a template that resets in place, on machines that do not
+// wipe their disks. So a lease that has a subject really fails the filesystem proof.
+func Leaky(template node.Template, name string) node.Template {
+	template.Build.Name, template.Build.Level, template.Build.Driver = name, driver.LevelFilesystem, unwiped{template.Build.Driver}
+	return template
+}
+
+type (
+	unwiped         struct{ driver.Driver }
+	unwipedSnapshot struct{ driver.Snapshot }
+	unwipedMachine  struct{ driver.Machine }
+)
+
+func (d unwiped) Load(ctx context.Context, spec driver.Spec, dir string) (driver.Snapshot, error) {
+	snapshot, err := d.Driver.Load(ctx, spec, dir)
+	return unwipedSnapshot{snapshot}, err
+}
+
+func (s unwipedSnapshot) Restore(ctx context.Context, dir string) (driver.Machine, error) {
+	machine, err := s.Snapshot.Restore(ctx, dir)
+	return unwipedMachine{machine}, err
+}
+
+func (unwipedMachine) WipeScratch(context.Context) error { return nil }
