@@ -60,12 +60,13 @@ test: guests ## Run every test, with the race detector
 test-kvm: guests ## Run conformance and signoff on QEMU with KVM and on Firecracker
 	@.make/test-kvm $(KVM_DRIVERS)
 
-lint: toolchain ## Run go vet, a macOS build, golangci-lint and shellcheck
+lint: toolchain ## Run go vet, a macOS build, golangci-lint, tsc and shellcheck
 	@.make/install-packages lint
 	@.make/install-tools $(TOOLS)/bin $(GOLANGCI_LINT)
 	go vet ./...
 	GOOS=darwin GOARCH=arm64 go build -o /dev/null ./cmd/warmpool
 	golangci-lint run ./...
+	tsc -p cmd/warmpool/internal/dashboard
 	shellcheck $$(grep -rlE '^#!.*sh$$' .ci .make)
 
 generate: toolchain ## Generate the API's code from its .proto files

@@ -150,7 +150,7 @@ func (n *Node) assemble(ctx context.Context) (err error) {
 	public.Handle("/", n.service.Authenticate(private))
 	public.Handle(broker.PathPrefix, n.broker.Handler())
 	n.handler = public
-	return nil
+	return n.registerMetrics()
 }
 
 func (n *Node) openRecords(ctx context.Context, parts *service.Config) (err error) {
