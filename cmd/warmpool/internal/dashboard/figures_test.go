@@ -83,9 +83,12 @@ func TestTheVerdictNamesWhatIsWrongAndWhatHoldsThePoolBack(t *testing.T) {
 
 func TestTheMostUrgentFindingComesFirst(t *testing.T) {
 	got := judge(poolView{Templates: []templateView{{TemplateStatus: &api.TemplateStatus{State: api.TemplateBuilding}}}}, period{to: sample{
-		values: map[series]float64{{"outputs_total", "t", api.OutputFailed}: 2, {"record_failures_total", "", ""}: 1},
+		values: map[series]float64{
+			{"outputs_total", "t", api.OutputFailed}: 2, {"record_failures_total", "", ""}: 1,
+			{"escalations_total", "t", "rung-failed"}: 1, {"leases_ended_total", "t", api.EndInstanceDied}: 1,
+		},
 	}})
-	if len(got.Findings) != 3 || !strings.HasPrefix(got.Findings[0].What, "1 record") || !strings.HasPrefix(got.Findings[1].What, "2 declared outputs") {
+	if len(got.Findings) != 5 || !strings.HasPrefix(got.Findings[0].What, "1 record") || !strings.HasPrefix(got.Findings[1].What, "2 declared outputs") {
 		t.Errorf("%+v", got)
 	}
 }

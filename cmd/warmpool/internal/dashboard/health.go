@@ -60,7 +60,7 @@ func judge(v poolView, recent period) verdict {
 			latest := proof.Failures[0]
 			findings = append(findings, finding{
 				critical, fmt.Sprintf("The %s proof failed %s in 15 minutes, last on %s.", proof.Name, count(proof.Failed, "time"), latest.Template),
-				latest.Summary, fmt.Sprintf("Tell its owner, %s. The instance that failed was not leased again as it was.", proof.Owner),
+				latest.Summary, fmt.Sprintf("Tell its owner, %s. The instance was reset from its snapshot or destroyed; the evidence is under Recent failures.", proof.Owner),
 			})
 		}
 	}
@@ -69,6 +69,15 @@ func judge(v poolView, recent period) verdict {
 		findings = append(findings, t.findings()...)
 		acquires, misses, ready = acquires+t.Acquires, misses+t.Misses, ready+int(t.Ready)
 	}
+	findings = append(findings, serviceFindings(recent)...)
+	if acquires == 0 {
+		return verdictOf(findings, count(ready, "instance")+" proved and ready. No acquires in the last 5 minutes.")
+	}
+	return verdictOf(findings, fmt.Sprintf("%s of %s within budget in the last 5 minutes. No proof has failed in the last 15.",
+		percent(acquires-misses, acquires), count(acquires, "acquire")))
+}
+
+func serviceFindings(recent period) (findings []finding) {
 	if n := recent.increase("record_failures_total", "", ""); n > 0 {
 		findings = append(findings, finding{
 			critical, count(n, "record") + " could not be written, and no lease is given without one.", "",
@@ -80,11 +89,18 @@ func judge(v poolView, recent period) verdict {
 			warning, count(n, "declared output") + " could not be stored.", "", "Check the folder or bucket in outputs. Each lease's page has its error.",
 		})
 	}
-	if acquires == 0 {
-		return verdictOf(findings, count(ready, "instance")+" proved and ready. No acquires in the last 5 minutes.")
+	if n := recent.byKind("escalations_total")["rung-failed"]; n > 0 {
+		findings = append(findings, finding{
+			warning, count(n, "reset") + " in place failed, and fell back on the slower snapshot rung.", "", `The log says why, under "reset in place failed".`,
+		})
 	}
-	return verdictOf(findings, fmt.Sprintf("%s of %s within budget in the last 5 minutes. No proof has failed in 15.",
-		percent(acquires-misses, acquires), count(acquires, "acquire")))
+	if ended := recent.byKind("leases_ended_total"); ended[api.EndInstanceDied]+ended[api.EndGuestFault] > 0 {
+		findings = append(findings, finding{
+			warning, count(ended[api.EndInstanceDied]+ended[api.EndGuestFault], "lease") + " ended because the instance died or misbehaved.", "",
+			"Each lease's page says how. If several tenants have it, check the host's memory.",
+		})
+	}
+	return findings
 }
 
 func (t templateView) findings() (findings []finding) {
@@ -94,13 +110,13 @@ func (t templateView) findings() (findings []finding) {
 		if strings.HasPrefix(t.Cause, "build: ") && t.ImageDigest == "" {
 			what = t.Name + " cannot be built."
 		}
-		return []finding{{critical, what, t.Cause, "Mend the cause; if it is in the configuration, send the service SIGHUP. " + t.nextTry()}}
+		return []finding{{critical, what, t.Cause, "Fix the cause. If that changes the configuration, send the service SIGHUP. " + t.nextTry()}}
 	case t.State == api.TemplateBuilding:
 		return []finding{t.building()}
 	case t.Cause != "":
 		findings = append(findings, finding{
 			warning, t.Name + "'s new version fails, so the old one still serves.", t.Cause,
-			"Mend the configuration and send the service SIGHUP. " + t.nextTry(),
+			"Fix the configuration and send the service SIGHUP. " + t.nextTry(),
 		})
 	case t.Warming:
 		findings = append(findings, finding{starting, fmt.Sprintf("%s has %d of its first %d instances ready.", t.Name, t.Ready, t.Min), "", "Nothing to do."})

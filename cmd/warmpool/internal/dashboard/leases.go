@@ -73,7 +73,9 @@ func (d *Dashboard) leases(r *http.Request, _ *api.GetStatusResponse) (any, erro
 func (d *Dashboard) lease(r *http.Request, _ *api.GetStatusResponse) (any, error) {
 	ctx, id := r.Context(), r.PathValue("id")
 	found, err := d.service.GetLease(ctx, &api.GetLeaseRequest{Lease: id})
-	if err != nil {
+	if api.ReasonOf(err) == api.ReasonLeaseNotFound {
+		return nil, api.Errorf(api.ReasonLeaseNotFound, "that lease was not found. A record is kept until its retention ends, and shown only to its tenant and the operator")
+	} else if err != nil {
 		return nil, err
 	}
 	v := leaseView{Lease: found.GetLease()}

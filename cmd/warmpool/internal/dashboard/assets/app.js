@@ -153,6 +153,7 @@ async function refresh() {
     if (door.hidden) showDoor("");
     return;
   }
+  // A crafted address must not lead the request out of the views.
   const route = location.hash.startsWith("#/") && !/\/(\.|%2e)|\\/i.test(location.hash) ? location.hash.slice(1) : "/";
   try {
     const reply = await call("GET", `views${route}`, pass);
