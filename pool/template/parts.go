@@ -60,10 +60,12 @@ func (t *Template) gatherParts(ctx context.Context) error {
 	t.spec = driver.Spec{Caps: config.Caps, Agent: filepath.Join(dir, "agent"), Scratch: filepath.Join(dir, "scratch")}
 	if virtual {
 		t.spec.Kernel, t.spec.Initrd = filepath.Join(dir, "kernel"), filepath.Join(dir, "initrd")
+		// Bookkeeping that nothing in a guest reads, and security modules that have no policy there.
+		t.spec.KernelArgs = []string{"psi=0", "audit=0", "noautogroup", "cgroup_disable=cpu,cpuset,hugetlb,rdma,misc,perf_event", "lsm=landlock,yama"}
 	}
 	if config.Level == driver.LevelPageCache {
 		// Kernel and agent overwrite what they free. That slows every command, so only this level pays for it.
-		t.spec.KernelArgs = []string{"init_on_free=1", "GODEBUG=clobberfree=1"}
+		t.spec.KernelArgs = append(t.spec.KernelArgs, "init_on_free=1", "GODEBUG=clobberfree=1")
 	}
 	return err
 }

@@ -20,6 +20,9 @@ const (
 	stallLimit = time.Minute
 )
 
+// errBadHeader is made ahead, since it is also how every restored guest leaves its old session.
+var errBadHeader = fmt.Errorf("%w: bytes that are no frame", ErrProtocol)
+
 // A side's streams have IDs of its own parity.
 const (
 	guestSide = 0
@@ -82,7 +85,7 @@ func (s *Session) readFrame(header []byte) (opened *Stream, err error) {
 	id, word := binary.BigEndian.Uint32(header), binary.BigEndian.Uint32(header[4:])
 	tag, final, size := Tag(header[4]&^finalBit), header[4]&finalBit != 0, int(word&0xffffff)
 	if tag == 0 || tag >= tagLimit || size > MaxPayload {
-		return nil, fmt.Errorf("%w: bad frame header %x", ErrProtocol, header)
+		return nil, errBadHeader
 	}
 	frame := newFrame(tag, size)
 	if _, err := io.ReadFull(s.reader, frame.Payload); err != nil {
