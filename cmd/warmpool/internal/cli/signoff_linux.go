@@ -52,6 +52,11 @@ func (c *signoffCmd) Run(ctx context.Context, con *console) error {
 	if err != nil {
 		return err
 	}
+	return c.deliver(con, result)
+}
+
+// deliver prints and writes a report whether or not it passed, and then fails unless it did.
+func (c *signoffCmd) deliver(con *console, result *signoff.Report) (err error) {
 	if c.JSON {
 		err = con.printJSON(result)
 	} else {
@@ -66,7 +71,9 @@ func (c *signoffCmd) Run(ctx context.Context, con *console) error {
 	}
 	var failures []string
 	for _, claim := range result.Claims {
-		failures = append(failures, claim.Failures...)
+		for _, failure := range claim.Failures {
+			failures = append(failures, claim.Name+": "+failure)
+		}
 	}
 	return fmt.Errorf("template %s failed its sign-off:\n%s", c.Template, strings.Join(failures, "\n"))
 }
