@@ -204,6 +204,13 @@ func TestAJailCanChangeNoFileButItsOwnScratchDisk(t *testing.T) {
 	}
 }
 
+func TestACoreDumpWouldHoldNoMemory(t *testing.T) {
+	f := newFixture(t)
+	if filter, err := os.ReadFile(f.restore(f.snapshot()).proc("coredump_filter")); err != nil || string(filter) != "00000000\n" {
+		t.Errorf("got %q, %v", filter, err)
+	}
+}
+
 func TestASnapshotThatCouldBeChangedIsNotLoaded(t *testing.T) {
 	f := newFixture(t)
 	ram := f.snapshot().RAM()
