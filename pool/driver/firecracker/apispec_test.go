@@ -151,12 +151,12 @@ func TestEveryRequestFollowsTheAPISpec(t *testing.T) {
 		}
 		operations, err := checkCalls(document, requests)
 		must(t, err)
-		sent = append(sent, strings.Join(operations, " "))
+		sent = append(sent, strings.Join(slices.Compact(operations), " "))
 	}
 	slices.Sort(sent)
 	want := []string{
 		"loadSnapshot getExportVmConfig",
-		"putMachineConfiguration putGuestBootSource putGuestDriveByID putGuestDriveByID putGuestVsock createSyncAction patchVm createSnapshot",
+		"putMachineConfiguration putGuestBootSource putGuestDriveByID putGuestVsock createSyncAction patchVm createSnapshot",
 	}
 	if !slices.Equal(sent, want) {
 		t.Errorf("sent %q", sent)

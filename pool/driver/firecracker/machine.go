@@ -98,7 +98,7 @@ func (m *machine) startVMM(ctx context.Context, d *Driver, l launch) (err error)
 	cmd.Env, cmd.Stdout, cmd.Stderr = []string{}, m.Writer, m.Writer
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Cloneflags: syscall.CLONE_NEWPID | syscall.CLONE_NEWIPC | syscall.CLONE_NEWUTS}
 	prepare := func() (err error) {
-		bindings := append(l.bindings, binding{rootFile, m.spec.Root, false}, binding{scratchFile, m.path(scratchFile), true})
+		bindings := append([]binding{{rootFile, m.spec.Root, false}, {scratchFile, m.path(scratchFile), true}}, l.bindings...)
 		if m.jail, err = buildJail(base, filepath.Join(base, filepath.Base(d.firecracker), id, "root"), bindings); err != nil {
 			return err
 		}
