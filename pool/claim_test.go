@@ -118,6 +118,25 @@ func TestAnExhaustedPoolSaysWhyAndWhenToRetry(t *testing.T) {
 	})
 }
 
+func TestOnlyAWaitPastTheBudgetOrARefusalIsAMiss(t *testing.T) {
+	withTemplate(t, pool.Template{WarmMin: 1, WarmMax: 1, Budget: time.Minute}, newLadder("v1"), func(r rig) {
+		c := r.acquire("a", "")
+		for _, patience := range []time.Duration{time.Second, 2 * time.Minute} {
+			ctx, cancel := context.WithTimeout(r.Context(), patience)
+			_, _ = r.Acquire(ctx, pool.Request{Template: "t", Wait: time.Hour})
+			cancel()
+		}
+		_, _ = r.Acquire(r.Context(), pool.Request{Template: "t"})
+		r.release(c)
+		want := `
+			# HELP warmpool_budget_misses_total Acquires that waited longer than the budget, or found the pool exhausted.
+			# TYPE warmpool_budget_misses_total counter
+			warmpool_budget_misses_total{template="t"} 2
+		`
+		equal(r, "metrics", testutil.GatherAndCompare(r.registry, strings.NewReader(want), "warmpool_budget_misses_total"), nil)
+	})
+}
+
 // queueUp has each caller, named by tenant and number, wait in that order, and returns the order of service.
 func queueUp(r rig, held *claim, callers ...string) string {
 	var served []string

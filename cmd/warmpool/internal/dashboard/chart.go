@@ -88,17 +88,21 @@ func latencyChart(template string, budget time.Duration, samples []sample) chart
 	}
 	c.Budget = &tick{y(budget), "budget " + duration(budget)}
 	for _, percentile := range []int{99, 50, 95} {
-		var d strings.Builder
+		// A line does not cross a step that had no acquires, so a step between two such is a dot.
+		var line, dots strings.Builder
 		for i, h := range steps {
-			switch at := y(h.quantile(float64(percentile) / 100)); {
+			point := fmt.Sprintf("%.1f %.1f", x(samples[i+1]), y(h.quantile(float64(percentile)/100)))
+			switch {
 			case h.count == 0:
 			case i > 0 && steps[i-1].count > 0:
-				fmt.Fprintf(&d, "L%.1f %.1f", x(samples[i+1]), at)
-			default: // A line does not cross a step that had no acquires, and a lone point shows as a dot.
-				fmt.Fprintf(&d, "M%.1f %.1fh0", x(samples[i+1]), at)
+				line.WriteString("L" + point)
+			case i+1 < len(steps) && steps[i+1].count > 0:
+				line.WriteString("M" + point)
+			default:
+				dots.WriteString("M" + point + "h0")
 			}
 		}
-		c.Paths = append(c.Paths, path{fmt.Sprint("line p", percentile), d.String()})
+		c.Paths = append(c.Paths, path{fmt.Sprint("line p", percentile), line.String()}, path{fmt.Sprint("line dots p", percentile), dots.String()})
 	}
 	return c
 }

@@ -41,8 +41,13 @@ func TestTheHistoryIsBoundedAndItsFiguresCoverOnlyTheirPeriod(t *testing.T) {
 		t.Errorf("the p95 of acquires beyond the last bucket is %s", p95)
 	}
 	// On a scale from 1 ms to 1 s, the slow acquires are at the top, and 1.5 ms is 94.1% of the way down.
-	if line := latencyChart("t", 300*time.Millisecond, samples).Paths[1].D; !strings.HasPrefix(line, "M1.1 0.0h0L2.2 0.0") || !strings.HasSuffix(line, "L100.0 94.1") {
+	if line := latencyChart("t", 300*time.Millisecond, samples).Paths[2].D; !strings.HasPrefix(line, "M1.1 0.0L2.2 0.0") || !strings.HasSuffix(line, "L100.0 94.1") {
 		t.Errorf("p50 is drawn as %s", line)
+	}
+
+	whole := last(samples, memory).observed("acquire_duration_seconds", "t", "")
+	if slow, unsure := whole.above(300*time.Millisecond), whole.above(1200*time.Microsecond); slow != 60 || unsure != 60 {
+		t.Errorf("%d are above 300 ms, and %d certainly above 1.2 ms", slow, unsure)
 	}
 
 	claims.Reset()
@@ -58,6 +63,7 @@ func TestTheVerdictNamesWhatIsWrongAndWhatHoldsThePoolBack(t *testing.T) {
 	}{
 		{func(v *templateView) { v.Misses = 5 }, "Healthy", "95% of 100 acquires within budget"},
 		{func(v *templateView) { v.Misses = 6 }, "Needs attention", "Raise warm.min, which is 2"},
+		{func(v *templateView) { v.Misses, v.Warm = 6, 100 }, "Needs attention", "the pool is not the cause"},
 		{func(v *templateView) { v.Misses, v.PeakSize = 6, 8 }, "Needs attention", "warm.max, which is 8"},
 		{func(v *templateView) { v.Misses, v.Target = 6, 5 }, "Needs attention", "Raise host.memory"},
 		{func(v *templateView) { v.Misses, v.Exhausted = 1, 1 }, "Needs attention", "no instance for 1 of 100"},

@@ -59,7 +59,7 @@ func judge(v poolView, recent period) verdict {
 		if proof.Failed > 0 && len(proof.Failures) > 0 {
 			latest := proof.Failures[0]
 			findings = append(findings, finding{
-				critical, fmt.Sprintf("The %s proof failed %s in 15 minutes, last on %s.", proof.Name, count(proof.Failed, "time"), latest.Template),
+				critical, fmt.Sprintf("The %s proof failed %s in 15 minutes, last on template %s.", proof.Name, count(proof.Failed, "time"), latest.Template),
 				latest.Summary, fmt.Sprintf("Tell its owner, %s. The instance was reset from its snapshot or destroyed; the evidence is under Recent failures.", proof.Owner),
 			})
 		}
@@ -106,44 +106,44 @@ func serviceFindings(recent period) (findings []finding) {
 func (t templateView) findings() (findings []finding) {
 	switch {
 	case t.State == api.TemplateFailing:
-		what := t.Name + " cannot start instances."
+		what := "Template " + t.Name + " cannot start instances."
 		if strings.HasPrefix(t.Cause, "build: ") && t.ImageDigest == "" {
-			what = t.Name + " cannot be built."
+			what = "Template " + t.Name + " cannot be built."
 		}
 		return []finding{{critical, what, t.Cause, "Fix the cause. If that changes the configuration, send the service SIGHUP. " + t.nextTry()}}
 	case t.State == api.TemplateBuilding:
 		return []finding{t.building()}
 	case t.Cause != "":
 		findings = append(findings, finding{
-			warning, t.Name + "'s new version fails, so the old one still serves.", t.Cause,
+			warning, "Template " + t.Name + "'s new version fails, so the old one still serves.", t.Cause,
 			"Fix the configuration and send the service SIGHUP. " + t.nextTry(),
 		})
 	case t.Warming:
-		findings = append(findings, finding{starting, fmt.Sprintf("%s has %d of its first %d instances ready.", t.Name, t.Ready, t.Min), "", "Nothing to do."})
+		findings = append(findings, finding{starting, fmt.Sprintf("Template %s has %d of its first %d instances ready.", t.Name, t.Ready, t.Min), "", "Nothing to do."})
 	}
 	switch {
 	case t.Exhausted > 0:
 		urgency := warning
-		if t.OverBudget() {
+		if t.overBudget() {
 			urgency = critical
 		}
-		what := fmt.Sprintf("%s had no instance for %s of %s in the last 5 minutes.", t.Name, number(t.Exhausted), count(t.Acquires, "acquire"))
+		what := fmt.Sprintf("Template %s had no instance for %s of %s in the last 5 minutes.", t.Name, number(t.Exhausted), count(t.Acquires, "acquire"))
 		findings = append(findings, finding{urgency, what, "", t.remedy()})
-	case t.OverBudget():
-		what := fmt.Sprintf("%s is over its %s budget: %s of %s waited longer in the last 5 minutes.",
+	case t.overBudget():
+		what := fmt.Sprintf("Template %s is over its %s budget: %s of %s took longer in the last 5 minutes.",
 			t.Name, duration(t.Limit), number(t.Misses), count(t.Acquires, "acquire"))
 		findings = append(findings, finding{warning, what, "", t.remedy()})
 	case t.Waiting > 0 && t.Leased >= t.Max:
-		findings = append(findings, finding{warning, fmt.Sprintf("%s is full, with %s waiting.", t.Name, count(int(t.Waiting), "acquire")), "", t.remedy()})
+		findings = append(findings, finding{warning, fmt.Sprintf("Template %s is full, with %s waiting.", t.Name, count(int(t.Waiting), "acquire")), "", t.remedy()})
 	}
 	return findings
 }
 
-// OverBudget is whether more acquires missed the budget than a p95 allows.
-func (t templateView) OverBudget() bool { return float64(t.Misses) > allowedMisses*float64(t.Acquires) }
+// overBudget is whether more acquires missed the budget than a p95 allows.
+func (t templateView) overBudget() bool { return float64(t.Misses) > allowedMisses*float64(t.Acquires) }
 
 func (t templateView) building() finding {
-	return finding{starting, t.Name + " is being built.", "", "Nothing to do. A first build fetches the image and boots it once; later starts use the cache."}
+	return finding{starting, "Template " + t.Name + " is being built.", "", "Nothing to do. A first build fetches the image and boots it once; later starts use the cache."}
 }
 
 func (t templateView) nextTry() string {
@@ -156,6 +156,8 @@ func (t templateView) nextTry() string {
 // remedy names what holds the pool back.
 func (t templateView) remedy() string {
 	switch {
+	case t.Waiting == 0 && t.Misses > 2*(t.Acquires-t.Warm):
+		return "Most of them found an instance ready, so the pool is not the cause. Check the host's load, and the state folder's disk."
 	case t.PeakSize >= int(t.Max):
 		return fmt.Sprintf("It reached warm.max, which is %d. Raise that, or have callers release sooner.", t.Max)
 	case t.Size() < int(t.Target) && t.Starting == 0:
@@ -171,7 +173,7 @@ func judgeForTenant(v poolView, tenant *api.Tenant) verdict {
 	for _, t := range v.Templates {
 		switch t.State {
 		case api.TemplateFailing:
-			findings = append(findings, finding{critical, t.Name + " cannot start instances.", "", "Tell the operator, who can see why."})
+			findings = append(findings, finding{critical, "Template " + t.Name + " cannot start instances.", "", "Tell the operator, who can see why."})
 		case api.TemplateBuilding:
 			findings = append(findings, t.building())
 		}

@@ -188,6 +188,16 @@ func (h histogram) quantile(q float64) time.Duration {
 	return seconds(below.upTo)
 }
 
+// above counts what is certainly above a limit, which leaves out the bucket that the limit lies in.
+func (h histogram) above(limit time.Duration) int {
+	for _, b := range h.buckets {
+		if b.upTo >= limit.Seconds() {
+			return int(h.count - b.count)
+		}
+	}
+	return 0
+}
+
 func (h histogram) mean() time.Duration { return seconds(h.sum / float64(max(h.count, 1))) }
 
 func seconds(s float64) time.Duration { return time.Duration(s * float64(time.Second)) }

@@ -98,9 +98,10 @@ func templateViewOf(status *api.TemplateStatus, samples []sample) templateView {
 	t.Limit = seconds(recent.to.values[series{"budget_seconds", t.Name, ""}])
 	t.Warm, t.Exhausted = recent.increase("claims_total", t.Name, "warm"), recent.increase("claims_total", t.Name, "exhausted")
 	t.Acquires = t.Warm + t.Exhausted + recent.increase("claims_total", t.Name, "waited") + recent.increase("claims_total", t.Name, "cancelled")
-	t.Misses = recent.increase("budget_misses_total", t.Name, "")
 	t.Rate = float64(t.Acquires) / max(recent.to.at.Sub(recent.from.at).Seconds(), 1)
 	took := recent.observed("acquire_duration_seconds", t.Name, "")
+	// The pool counts only its own part of an acquire, and knows nothing of a slow record.
+	t.Misses = max(recent.increase("budget_misses_total", t.Name, ""), t.Exhausted+took.above(t.Limit))
 	t.P50, t.P95, t.P99 = took.quantile(.5), took.quantile(.95), took.quantile(.99)
 	for _, s := range samples[firstSince(samples, recent.from.at):] {
 		t.PeakSize = max(t.PeakSize, int(s.instances(t.Name, pool.Starting, pool.Proving, pool.Ready, pool.Leased, pool.Resetting)))
