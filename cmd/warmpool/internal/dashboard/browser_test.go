@@ -84,6 +84,17 @@ func TestAKeyboardAloneSignsInAndGetsAround(t *testing.T) {
 		t.Errorf("the filter led to %s", route)
 	}
 
+	// Nor may rows move while one of them has the focus.
+	b.open("#/leases")
+	b.sees(id)
+	tabTo("#rows a")
+	newer := tenant.Acquire(t, &api.AcquireRequest{Wait: patiently}).GetId()
+	b.eval("performance.clearResourceTimings()")
+	b.until("two updates", func() bool { return b.eval(`performance.getEntriesByType("resource").length > 1`) == "true" })
+	b.lacks(newer)
+	b.do(chromedp.Focus(chromedp.CSS("#filter")))
+	b.sees(newer)
+
 	keys := must(tenant.Operator.GetStatus(t.Context(), &api.GetStatusRequest{})).GetTenant().GetKeys()
 	must(shared.Operator.RevokeKey(t.Context(), &api.RevokeKeyRequest{KeyId: keys[0].GetId()}))
 	b.sees("rotated or revoked")
@@ -176,7 +187,7 @@ func TestTheVerdictFollowsAPoolThroughItsTroubles(t *testing.T) {
 	s := must(newSite(func(c *node.Config) {
 		c.Owners = map[receipt.Name]string{receipt.Filesystem: "disk-team"}
 		c.Templates[0] = servicetest.Leaky(c.Templates[0], "default")
-		c.Templates[0].Pool.WarmMax = 1
+		c.Templates[0].Pool.WarmMax, c.Templates[0].Pool.Budget = 1, patience
 	}))
 	t.Cleanup(func() { _ = s.close() })
 	b := s.signedIn(t, s.Key)

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/node"
 )
 
 func TestOnlyAnUnalteredPassOpensAViewAndItOpensNothingElse(t *testing.T) {
@@ -33,6 +34,21 @@ func TestOnlyAnUnalteredPassOpensAViewAndItOpensNothingElse(t *testing.T) {
 		if status, body := shared.call("POST", path, reply.Pass); status != http.StatusUnauthorized {
 			t.Errorf("%s takes a pass: %d %s", path, status, body)
 		}
+	}
+}
+
+func TestAPassOutlivesARestartAndOpensNoOtherService(t *testing.T) {
+	folder := t.TempDir()
+	start := func() *site { return must(newSite(func(c *node.Config) { c.StateDir, c.Templates = folder, nil })) }
+	first := start()
+	pass := must(first.Node.Service().IssuePass(must(first.Node.Service().Identify(t.Context(), first.Key)), time.Hour))
+	must(0, first.close())
+	second := start()
+	defer func() { must(0, second.close()) }()
+	here, _ := second.call("GET", "/dashboard/views/", pass)
+	elsewhere, _ := shared.call("GET", "/dashboard/views/", pass)
+	if here != http.StatusOK || elsewhere != http.StatusUnauthorized {
+		t.Errorf("status %d after a restart, and %d from another service", here, elsewhere)
 	}
 }
 
