@@ -83,7 +83,7 @@ func New(config Config) (*Client, error) {
 	)
 	c.Leases = api.NewLeaseServiceClient(doer(c.do), address, options)
 	c.Operator = api.NewOperatorServiceClient(doer(c.do), address, options)
-	c.work = api.NewWorkServiceClient(doer(c.do), address, options)
+	c.work = api.NewWorkServiceClient(doer(c.do), address, options, connect.WithCodec(eventCodec{}))
 	return c, nil
 }
 

@@ -87,4 +87,11 @@ func announced(stateDir string) (string, error) {
 	return tidyURL(string(text)), err
 }
 
-func tidyURL(address string) string { return strings.TrimRight(strings.TrimSpace(address), "/") }
+// tidyURL adds the scheme only on loopback, where leaving TLS out gives nothing away.
+func tidyURL(address string) string {
+	address = strings.TrimRight(strings.TrimSpace(address), "/")
+	if strings.HasPrefix(address, "127.0.0.1:") || strings.HasPrefix(address, "localhost:") {
+		return "http://" + address
+	}
+	return address
+}

@@ -105,6 +105,7 @@ func receive[T any](ctx context.Context, f *follower, stream *connect.ServerStre
 }
 
 func (f *follower) handle(ctx context.Context, event *api.Event) error {
+	defer recycle(event)
 	f.events, f.start = f.events+1, nil
 	if !f.attached {
 		f.attached = true
