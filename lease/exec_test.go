@@ -23,6 +23,11 @@ func noise(size int) []byte {
 	return data
 }
 
+// sleepers counts the shared lease's processes that sleep that long.
+func sleepers(t *testing.T, seconds int) int {
+	return strings.Count(shell(t, shared, "ps -o args"), fmt.Sprint("sleep ", seconds))
+}
+
 func TestExecSaysWhyACommandEnded(t *testing.T) {
 	for _, c := range []struct {
 		command lease.Command
@@ -34,19 +39,19 @@ func TestExecSaysWhyACommandEnded(t *testing.T) {
 		{lease.Command{Args: []string{"absent"}}, lease.NotFound, 127},
 		{lease.Command{Args: []string{"/etc/passwd"}}, lease.NotExecutable, 126},
 		{lease.Command{Args: sh("setsid sleep 601 & sleep 601"), Timeout: time.Second}, lease.TimedOut, 124},
-		{lease.Command{Args: []string{"dd", "if=/dev/zero", "of=/dev/null", "bs=240M", "count=1"}}, lease.OutOfMemory, 137},
+		{lease.Command{Args: []string{"awk", `BEGIN { s = sprintf("%1000000s", ""); for (i = 0; ; i++) a[i] = s i }`}}, lease.OutOfMemory, 137},
 	} {
 		exit := must(shared.Exec(t.Context(), c.command))
 		if exit.Reason != c.reason || exit.Code != c.code || exit.String() == "" {
 			t.Errorf("%q ended with %+v, want %s and %d", c.command.Args, exit, c.reason, c.code)
 		}
 	}
-	equal(t, "survivors of the timeout", shell(t, shared, "pgrep -f 'sleep 60[1]' | wc -l"), "0")
+	equal(t, "survivors of the timeout", sleepers(t, 601), 0)
 }
 
 func TestAChildLeftBehindDelaysNothingAndLivesOn(t *testing.T) {
 	equal(t, "the output", shell(t, shared, "sleep 300 & echo ok"), "ok")
-	shell(t, shared, "pkill -f 'sleep 30[0]'")
+	eventually(t, "the child sleeps", func() bool { return sleepers(t, 300) == 1 })
 }
 
 func TestAFullDiskAndAForkLoopAreReportedAndSurvived(t *testing.T) {

@@ -60,11 +60,11 @@ func TestAFolderComesBackAsItWent(t *testing.T) {
 	in := must(shared.Files().CopyIn(t.Context(), filepath.Join(dir, "src"), "/tmp/round"))
 	equal(t, "what was left out", len(in.Skipped), 1)
 	equal(t, "the script", shell(t, shared, "sh /tmp/round/deep/er/link"), "hi")
-	for range 2 { // The second time, over the first.
-		must(shared.Files().CopyOut(t.Context(), "/tmp/round/.", filepath.Join(dir, "back")))
-	}
-	host(t, dir, "diff -r --no-dereference -x pipe src back")
+	must(shared.Files().CopyOut(t.Context(), "/tmp/round", filepath.Join(dir, "back")))
 	equal(t, "modes and times", host(t, dir, "echo $(stat -c %a back/run back/large) $(stat -c %Y back/run back/deep)"), "755 600 1000000000 1000000000")
+	host(t, dir, "diff -r --no-dereference -x pipe src back; echo changed > back/run")
+	must(shared.Files().CopyOut(t.Context(), "/tmp/round/.", filepath.Join(dir, "back")))
+	host(t, dir, "diff -r --no-dereference -x pipe src back")
 }
 
 func TestCopiesFollowDockersRules(t *testing.T) {

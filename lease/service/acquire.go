@@ -71,7 +71,7 @@ func (a *acquisition) run(ctx context.Context) (lease *api.Lease, repeated bool,
 	if a.who, err = keyHolder(ctx); err != nil {
 		return nil, false, err
 	}
-	wait, err := duration("wait", a.request.GetWait(), DefaultWait, maxWait)
+	wait, err := Duration("wait", a.request.GetWait(), DefaultWait, maxWait)
 	if err = cmp.Or(err, checkAcquire(a.request)); err != nil {
 		return nil, false, err
 	}

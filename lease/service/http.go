@@ -20,19 +20,21 @@ const MaxRequestBytes = 1 << 20
 
 // Register adds the routes of leases and of the operator. Serve mux through Authenticate.
 func (s *Service) Register(mux *http.ServeMux) {
-	handle := func(path string, handler http.Handler) {
-		mux.HandleFunc(path, func(w http.ResponseWriter, r *http.Request) {
-			// Connect would say "resource exhausted", which invites a retry.
-			if r.ContentLength > MaxRequestBytes {
-				s.WriteError(w, r, api.Errorf(api.ReasonTooLarge, "the request has %d bytes, and the limit is 1 MiB", r.ContentLength))
-				return
-			}
-			handler.ServeHTTP(w, r)
-		})
-	}
+	handle := func(path string, handler http.Handler) { mux.Handle(path, s.Bounded(handler)) }
 	handle(api.NewLeaseServiceHandler(s, s.HandlerOptions()...))
 	handle(api.NewOperatorServiceHandler(s, s.HandlerOptions()...))
 	mux.HandleFunc("GET /v1/leases/{lease}/outputs/{number}", s.serveOutput)
+}
+
+// Bounded refuses a message that is too large. Connect would say "resource exhausted", which invites a retry.
+func (s *Service) Bounded(calls http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.ContentLength > MaxRequestBytes {
+			s.WriteError(w, r, api.Errorf(api.ReasonTooLarge, "the request has %d bytes, and the limit is 1 MiB", r.ContentLength))
+			return
+		}
+		calls.ServeHTTP(w, r)
+	})
 }
 
 // Authenticate lets through only requests with a valid key or token, and puts their caller in their context.

@@ -77,7 +77,7 @@ func (l Limits) narrowed(request *api.AcquireRequest) (Limits, error) {
 
 // shortened reads a lifetime that may not pass the template's limit, which is also its default. A zero limit is none.
 func shortened(field, text string, limit time.Duration) (time.Duration, error) {
-	d, err := duration(field, text, limit, math.MaxInt64)
+	d, err := Duration(field, text, limit, math.MaxInt64)
 	switch {
 	case err != nil || text == "":
 		return d, err
@@ -89,8 +89,8 @@ func shortened(field, text string, limit time.Duration) (time.Duration, error) {
 	return d, nil
 }
 
-// duration reads a request's field, such as "1h30m" or "7d".
-func duration(field, text string, otherwise, limit time.Duration) (time.Duration, error) {
+// Duration reads a request's field, such as "1h30m" or "7d".
+func Duration(field, text string, otherwise, limit time.Duration) (time.Duration, error) {
 	if text == "" {
 		return otherwise, nil
 	}

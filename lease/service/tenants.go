@@ -54,7 +54,7 @@ func (s *Service) RotateKey(ctx context.Context, request *api.RotateKeyRequest) 
 	if err != nil {
 		return nil, err
 	}
-	overlap, err := duration("overlap", request.GetOverlap(), defaultOverlap, maxOverlap)
+	overlap, err := Duration("overlap", request.GetOverlap(), defaultOverlap, maxOverlap)
 	if err != nil {
 		return nil, err
 	}

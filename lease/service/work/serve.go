@@ -28,6 +28,7 @@ type server struct{ svc *service.Service }
 func Register(mux *http.ServeMux, svc *service.Service) {
 	s := server{svc}
 	path, calls := api.NewWorkServiceHandler(s, svc.HandlerOptions()...)
+	calls = svc.Bounded(calls)
 	mux.HandleFunc(path, func(w http.ResponseWriter, r *http.Request) {
 		if strings.HasPrefix(r.Header.Get("Content-Type"), "application/connect+") {
 			batch := &batcher{ResponseWriter: w}

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/service"
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
@@ -40,8 +41,6 @@ func (s Spec) check() error {
 		return api.Errorf(api.ReasonInvalid, "a command's arguments, variables and directory cannot hold a NUL byte")
 	case s.ID != "" && (len(s.ID) > maxName || !validID.MatchString(s.ID)):
 		return api.Errorf(api.ReasonInvalid, "the ID %.80q must be up to %d letters, digits and . _ -, starting with a letter or digit", s.ID, maxName)
-	case s.Timeout < 0 || s.Timeout > maxTimeout:
-		return api.Errorf(api.ReasonInvalid, "the timeout is %s, and must be between zero and ten years", s.Timeout)
 	case len(s.User) > 2*maxName:
 		return api.Errorf(api.ReasonInvalid, "the user %.80q is too long", s.User)
 	}
@@ -61,10 +60,8 @@ func specOf(c *api.Command, hold bool) (spec Spec, err error) {
 		spec.Env = append(spec.Env, name+"="+value)
 	}
 	slices.Sort(spec.Env)
-	if c.GetTimeout() != "" {
-		if spec.Timeout, err = time.ParseDuration(c.GetTimeout()); err != nil {
-			return Spec{}, api.Errorf(api.ReasonInvalid, `the timeout is %.80q: write it with a unit, such as "90s"`, c.GetTimeout())
-		}
+	if spec.Timeout, err = service.Duration("timeout", c.GetTimeout(), 0, maxTimeout); err != nil {
+		return Spec{}, err
 	}
 	if spec.TTY {
 		spec.Cols, spec.Rows, err = sizeOf(c.GetTerminal())
