@@ -20,9 +20,18 @@ type Copied struct {
 	// Skipped names what was left out, and says why: devices, sockets and pipes,
 	// and, on the way out of a lease, symlinks that lead out of the copied folder.
 	Skipped []string
+	// SkippedMore counts those after the first thousand, which are not named.
+	SkippedMore int
 }
 
-func (c *Copied) skip(name, why string) { c.Skipped = append(c.Skipped, name+": "+why) }
+func (c *Copied) skip(name, why string) {
+	const named = 1000
+	if len(c.Skipped) == named {
+		c.SkippedMore++
+		return
+	}
+	c.Skipped = append(c.Skipped, name+": "+why)
+}
 
 // nameIn is the name that a source takes inside a folder. It is "." when only its contents are meant.
 func nameIn(source string) string {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/warmpool/warmpool/lease/api"
@@ -107,22 +108,21 @@ type Result struct {
 
 // Run runs a program to its end and returns its output. When ctx ends the program is killed.
 func (l *Lease) Run(ctx context.Context, args ...string) (Result, error) {
-	command, err := Command{Args: args}.message()
-	if err != nil {
-		return Result{}, err
-	}
-	response, err := call(ctx, l, l.client.work.Run,
-		&api.RunRequest{Lease: l.id, Command: command, MaxOutputBytes: api.MaxRunOutput})
-	if err != nil && ctx.Err() != nil {
-		l.Process(command.GetId()).abandon(ctx)
-	}
-	result := Result{
-		Stdout:    cmp.Or(string(response.GetStdoutBytes()), response.GetStdout()),
-		Stderr:    cmp.Or(string(response.GetStderrBytes()), response.GetStderr()),
-		Truncated: response.GetTruncated(),
-	}
-	result.Exit, err = conclude(response.GetExit(), err)
-	return result, err
+	var stdout, stderr capped
+	exit, err := l.Exec(ctx, Command{Args: args, Stdout: &stdout, Stderr: &stderr})
+	return Result{exit, stdout.kept.String(), stderr.kept.String(), stdout.truncated || stderr.truncated}, err
+}
+
+// capped keeps the start of an output, whose length is the guest's choice.
+type capped struct {
+	kept      strings.Builder
+	truncated bool
+}
+
+func (c *capped) Write(p []byte) (int, error) {
+	n, _ := c.kept.Write(p[:min(len(p), api.MaxRunOutput-c.kept.Len())])
+	c.truncated = c.truncated || n < len(p)
+	return len(p), nil
 }
 
 // Exec runs a command to its end, streaming its input and output. A dropped

@@ -78,6 +78,13 @@ func TestACommandGetsItsUserDirectoryAndVariables(t *testing.T) {
 	equal(t, "bytes that are not text", must(shared.Run(t.Context(), "printf", `\377\0`)).Stdout, "\xff\x00")
 }
 
+func TestRunFlagsTruncationAndKeepsTheStatus(t *testing.T) {
+	result := must(shared.Run(t.Context(), sh("dd if=/dev/zero bs=1M count=17 status=none; exit 7")...))
+	if !result.Truncated || len(result.Stdout) != 16<<20 || result.Exit.Code != 7 {
+		t.Errorf("truncated %t, %d bytes, %s", result.Truncated, len(result.Stdout), result.Exit)
+	}
+}
+
 func TestBadCommandsAreRefusedWithTheirCause(t *testing.T) {
 	for want, command := range map[string]lease.Command{
 		"names no program": {},

@@ -45,22 +45,21 @@ func (f Files) List(ctx context.Context, path string) ([]*FileInfo, error) {
 	}
 	var files []*FileInfo
 	request := &api.ListFilesRequest{Lease: f.lease.id, Path: path, User: f.user}
-	for {
+	for range maxPages {
 		page, err := call(ctx, f.lease, f.lease.client.work.ListFiles, request)
 		if err != nil {
 			return nil, err
 		}
-		if files = append(files, page.GetFiles()...); len(files) > maxEntries {
-			return nil, errorf(api.ReasonTooLarge, "%s holds more than %d files", path, maxEntries)
-		}
+		files = append(files, page.GetFiles()...)
 		if request.PageToken = page.GetNextPageToken(); len(request.GetPageToken()) == 0 {
 			return files, nil
 		}
 	}
+	return nil, errorf(api.ReasonTooLarge, "the listing of %s is longer than %d files", path, len(files))
 }
 
-// maxEntries is the service's limit on a tree, which a guest could otherwise evade page by page.
-const maxEntries = 2_000_000
+// maxPages is room for millions of files, and bounds what a guest can make a listing take.
+const maxPages = 100
 
 // Mkdir makes a folder and its parents. One that exists is no error.
 func (f Files) Mkdir(ctx context.Context, path string) error {

@@ -55,9 +55,8 @@ func BenchmarkExec(b *testing.B) {
 		body := r.requestFor(&api.Command{Args: args})
 		bare := way{"the agent alone", func() { r.bareRun(io.Discard, args...) }}
 		r.compareTimes(strings.Join(args, " "), 100**rounds, func() {}, bare,
-			way{"library: Exec", func() { r.exec(lease.Command{Args: args, Stdout: io.Discard}) }},
-			way{"library: Run", func() { must(r.lease.Run(r.ctx, args...)) }},
-			way{"plain HTTP: Run", func() { r.post(api.WorkServiceRunProcedure, body) }},
+			way{"library", func() { r.exec(lease.Command{Args: args, Stdout: io.Discard}) }},
+			way{"plain HTTP", func() { r.post(api.WorkServiceRunProcedure, body) }},
 		)
 		// A program pays for its own start, which the rows that do nothing show.
 		r.compareTimes(strings.Join(args, " ")+", from a new process", 10**rounds, func() {}, bare,

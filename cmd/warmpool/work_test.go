@@ -36,7 +36,7 @@ func TestExecPassesStreamsSignalsAndStatus(t *testing.T) {
 		t.Errorf("got %+v, want %+v", got, want)
 	}
 	u.fails(t, 124, "timeout", "exec", id, "--timeout", "100ms", "--", "sleep", "600")
-	u.fails(t, 125, "absent", "exec", "absent", "--", "true")
+	u.fails(t, 125, "lease not found", "exec", "absent", "--", "true")
 	u.fails(t, 127, "not found", "exec", id, "absent")
 	u.fails(t, 127, "not found", "exec", id, "--detach", "absent")
 	u.wantScript(t, `warmpool exec -it $L stty size; warmpool exec $L --id flood yes | head -1`, "24 80\r\ny\n")

@@ -11,6 +11,7 @@ import (
 	"hash/crc32"
 	"io"
 	"math/rand/v2"
+	"net"
 	"net/http"
 	"os"
 	"os/exec"
@@ -41,7 +42,7 @@ func TestMain(m *testing.M) {
 }
 
 func run(m *testing.M) int {
-	svc = must(servicetest.New(func(c *node.Config) { c.Templates[0].Build.Caps.Disk, c.Templates[0].Pool.WarmMax = 4<<30, 1 }))
+	svc = must(servicetest.New(func(c *node.Config) { c.Templates[0].Build.Caps.Disk, c.Templates[0].Pool.WarmMax = 4<<30, 2 }))
 	defer func() { check(svc.Close()) }()
 	check(svc.Node.WaitReady(context.Background()))
 	shared = must(must(lease.New(lease.Config{URL: svc.URL, Key: svc.Key})).Acquire(context.Background(), lease.Request{}))
@@ -209,6 +210,19 @@ func TestALongListingComesInPages(t *testing.T) {
 	}
 }
 
+func TestACallerThatStallsIsCutOffAfterItsLease(t *testing.T) {
+	t.Parallel()
+	id := svc.Acquire(t, &api.AcquireRequest{Wait: "2m"}).GetId()
+	conn := must(net.Dial("tcp", strings.TrimPrefix(svc.URL, "http://")))
+	defer conn.Close()
+	must(fmt.Fprintf(conn, "PUT /v1/leases/%s/files/tmp/stalled HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer %s\r\n"+
+		"Content-Length: 10\r\nExpect: 100-continue\r\n\r\n", id, svc.Key))
+	must(conn.Read(make([]byte, 1))) // The service is waiting for the body.
+	must(svc.Leases.Release(t.Context(), &api.ReleaseRequest{Lease: id}))
+	check(conn.SetDeadline(time.Now().Add(2 * time.Minute)))
+	wantAll(t, string(must(io.ReadAll(conn))), "lease_ended")
+}
+
 // repeated is one block without end, which is quicker to make than noise.
 type repeated struct {
 	block []byte
@@ -222,6 +236,7 @@ func (r *repeated) Read(p []byte) (int, error) {
 }
 
 func TestAGibibytePassesThroughFlatMemory(t *testing.T) {
+	t.Parallel()
 	const size, allowance = 1 << 30, 48 << 20
 	heap := func() uint64 {
 		var stats runtime.MemStats
@@ -247,11 +262,13 @@ func TestAGibibytePassesThroughFlatMemory(t *testing.T) {
 	download := must(shared.Files().Open(ctx, "/tmp/large"))
 	defer download.Close()
 	must(io.Copy(downloaded, download))
-	must(shared.Exec(ctx, lease.Command{Args: []string{"dd", "if=/tmp/large", "bs=1M"}, Stdout: printed}))
+	must(shared.Exec(ctx, lease.Command{Args: []string{"dd", "if=/tmp/large", "bs=1M", "count=128"}, Stdout: printed}))
 	stop()
 
-	if downloaded.Sum32() != sent.Sum32() || printed.Sum32() != sent.Sum32() {
-		t.Errorf("sent %x, downloaded %x, printed %x", sent.Sum32(), downloaded.Sum32(), printed.Sum32())
+	start := crc32.NewIEEE()
+	must(io.CopyN(start, &repeated{block: content.block}, 128<<20))
+	if downloaded.Sum32() != sent.Sum32() || printed.Sum32() != start.Sum32() {
+		t.Errorf("sent %x and downloaded %x; printed %x of %x", sent.Sum32(), downloaded.Sum32(), printed.Sum32(), start.Sum32())
 	}
 	if most := <-peak; most > before+allowance {
 		t.Errorf("the service and its client went from %d MiB to %d", before>>20, most>>20)

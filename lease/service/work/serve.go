@@ -3,7 +3,7 @@ package work
 import (
 	"context"
 	"net/http"
-	"strings"
+	"time"
 
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/service"
@@ -28,14 +28,7 @@ type server struct{ svc *service.Service }
 func Register(mux *http.ServeMux, svc *service.Service) {
 	s := server{svc}
 	path, calls := api.NewWorkServiceHandler(s, svc.HandlerOptions()...)
-	calls = svc.Bounded(calls)
-	mux.HandleFunc(path, func(w http.ResponseWriter, r *http.Request) {
-		if strings.HasPrefix(r.Header.Get("Content-Type"), "application/connect+") {
-			batch := &batcher{ResponseWriter: w}
-			w, r = batch, r.WithContext(context.WithValue(r.Context(), batcherKey{}, batch))
-		}
-		calls.ServeHTTP(w, r)
-	})
+	mux.Handle(path, withReply(svc.Bounded(calls)))
 	for pattern, handle := range map[string]plainHandler{
 		"GET /v1/leases/{lease}/files/{path...}":       getFile,
 		"PUT /v1/leases/{lease}/files/{path...}":       putFile,
@@ -45,23 +38,64 @@ func Register(mux *http.ServeMux, svc *service.Service) {
 		"PUT /v1/leases/{lease}/processes/{id}/stdin":  putStdin,
 		"GET /v1/leases/{lease}/ports/{port}":          connectPort,
 	} {
-		mux.HandleFunc(pattern, s.plain(handle))
+		mux.Handle(pattern, withReply(s.plain(handle)))
 	}
 }
 
-type batcherKey struct{}
+// open is Open for a request, which then cannot stall much past the lease's end.
+func (s server) open(ctx context.Context, lease string) (*Space, error) {
+	space, err := Open(ctx, s.svc, lease)
+	if err == nil {
+		replyOf(ctx).endWith(space.lease.Context())
+	}
+	return space, err
+}
 
-// batcher lets a stream's handler put off the flush that Connect does after
-// every message, so that a short command's whole reply is one write.
-type batcher struct {
+// lastWords is how long after its lease's end a request may take to finish. A
+// caller that has stopped reading would otherwise keep the lease's memory for good.
+const lastWords = 10 * time.Second
+
+// reply is a handler's hold on its HTTP response, which Connect hides.
+type reply struct {
 	http.ResponseWriter
-	later bool
+	// later puts off the flush that Connect does after every message, so that a short command's whole reply is one write.
+	later   bool
+	release func()
 }
 
-func (b *batcher) Flush() {
-	if !b.later {
-		_ = http.NewResponseController(b.ResponseWriter).Flush()
+type replyKey struct{}
+
+func withReply(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		reply := &reply{ResponseWriter: w, release: func() {}}
+		defer func() { reply.release() }()
+		next.ServeHTTP(reply, r.WithContext(context.WithValue(r.Context(), replyKey{}, reply)))
+	})
+}
+
+func replyOf(ctx context.Context) *reply {
+	reply, _ := ctx.Value(replyKey{}).(*reply)
+	return reply
+}
+
+func (r *reply) endWith(lease context.Context) {
+	set := make(chan struct{})
+	stop := context.AfterFunc(lease, func() {
+		defer close(set)
+		control, deadline := http.NewResponseController(r.ResponseWriter), time.Now().Add(lastWords)
+		_, _ = control.SetReadDeadline(deadline), control.SetWriteDeadline(deadline)
+	})
+	r.release = func() {
+		if !stop() {
+			<-set // The response must not be touched once its handler has returned.
+		}
 	}
 }
 
-func (b *batcher) Unwrap() http.ResponseWriter { return b.ResponseWriter }
+func (r *reply) Flush() {
+	if !r.later {
+		_ = http.NewResponseController(r.ResponseWriter).Flush()
+	}
+}
+
+func (r *reply) Unwrap() http.ResponseWriter { return r.ResponseWriter }

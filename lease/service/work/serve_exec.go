@@ -26,7 +26,7 @@ func (s server) start(ctx context.Context, lease string, command *api.Command, h
 	if err != nil {
 		return nil, err
 	}
-	space, err := Open(ctx, s.svc, lease)
+	space, err := s.open(ctx, lease)
 	if err != nil {
 		return nil, err
 	}
@@ -40,7 +40,7 @@ type processRequest interface {
 }
 
 func (s server) process(ctx context.Context, request processRequest) (*Process, error) {
-	space, err := Open(ctx, s.svc, request.GetLease())
+	space, err := s.open(ctx, request.GetLease())
 	if err != nil {
 		return nil, err
 	}
@@ -64,7 +64,7 @@ func (s server) Run(ctx context.Context, request *api.RunRequest) (*api.RunRespo
 	if request.GetMaxOutputBytes() > api.MaxRunOutput {
 		return nil, api.Errorf(api.ReasonTooLarge, "max_output_bytes is at most %d; stream longer output", api.MaxRunOutput)
 	}
-	space, err := Open(ctx, s.svc, request.GetLease())
+	space, err := s.open(ctx, request.GetLease())
 	if err != nil {
 		return nil, err
 	}
@@ -123,7 +123,7 @@ func (s server) Attach(ctx context.Context, request *api.AttachRequest, stream *
 
 // relay sends a command's events, up to its exit.
 func relay(ctx context.Context, p *Process, reader *Reader, send func(*api.Event) error) error {
-	batch, _ := ctx.Value(batcherKey{}).(*batcher)
+	reply := replyOf(ctx)
 	described, patience := describeProcess(p), time.Duration(0)
 	for {
 		chunk, err := reader.Next(ctx, patience)
@@ -134,9 +134,7 @@ func relay(ctx context.Context, p *Process, reader *Reader, send func(*api.Event
 		if chunk.Stderr {
 			event.Stdout, event.Stderr = nil, chunk.Data
 		}
-		if batch != nil {
-			batch.later = chunk.More || chunk.Exit != nil
-		}
+		reply.later = chunk.More || chunk.Exit != nil
 		if err := send(event); err != nil || chunk.Exit != nil {
 			return err
 		}
@@ -199,7 +197,7 @@ func (s server) Resize(ctx context.Context, request *api.ResizeRequest) (*api.Re
 }
 
 func (s server) ListProcesses(ctx context.Context, request *api.ListProcessesRequest) (*api.ListProcessesResponse, error) {
-	space, err := Open(ctx, s.svc, request.GetLease())
+	space, err := s.open(ctx, request.GetLease())
 	if err != nil {
 		return nil, err
 	}

@@ -26,7 +26,7 @@ type fileRequest interface {
 }
 
 func (s server) files(ctx context.Context, request fileRequest) (Files, error) {
-	space, err := Open(ctx, s.svc, request.GetLease())
+	space, err := s.open(ctx, request.GetLease())
 	if err != nil {
 		return Files{}, err
 	}

@@ -1,7 +1,6 @@
 package work
 
 import (
-	"context"
 	"errors"
 	"io"
 	"io/fs"
@@ -35,7 +34,7 @@ func (s server) plain(handle plainHandler) http.HandlerFunc {
 		var err error
 		if x.query, err = url.ParseQuery(r.URL.RawQuery); err != nil {
 			err = api.Errorf(api.ReasonInvalid, "the query cannot be read: %v", err)
-		} else if x.space, err = Open(r.Context(), s.svc, r.PathValue("lease")); err == nil {
+		} else if x.space, err = s.open(r.Context(), r.PathValue("lease")); err == nil {
 			err = handle(x)
 		}
 		switch {
@@ -83,25 +82,7 @@ func (x *exchange) transfer(run func(files Files, path string) error, parameters
 		}
 		path = x.query.Get("path")
 	}
-	// A caller that stalls must not keep the transfer alive past its lease.
-	interrupt := x.control.SetWriteDeadline
-	if x.Method == http.MethodPut {
-		interrupt = x.control.SetReadDeadline
-	}
-	interrupted := make(chan struct{})
-	stop := context.AfterFunc(x.space.lease.Context(), func() {
-		defer close(interrupted)
-		_ = interrupt(time.Now().Add(time.Second))
-	})
-	err := run(x.space.Files(x.query.Get("user")), path)
-	if !stop() {
-		<-interrupted
-		x.w.Header().Set("Connection", "close")
-		if err != nil {
-			err = context.Cause(x.space.lease.Context())
-		}
-	}
-	return err
+	return run(x.space.Files(x.query.Get("user")), path)
 }
 
 func getFile(x *exchange) error {

@@ -73,8 +73,8 @@ var errnoReasons = map[syscall.Errno]api.Reason{
 
 // explain words the failure of a call on the guest.
 func (s *Space) explain(err error) error {
-	if err == nil || api.ReasonOf(err) != "" {
-		return err
+	if err == nil {
+		return nil
 	}
 	if cause := context.Cause(s.lease.Context()); cause != nil {
 		return cause
@@ -87,6 +87,8 @@ func (s *Space) explain(err error) error {
 		return api.Errorf(reason, "%v", err)
 	}
 	switch {
+	case api.ReasonOf(err) != "":
+		return err
 	case s.lease.Guest().Err() != nil:
 		return api.Errorf(api.ReasonLeaseEnded, "the lease has ended: its guest no longer answers")
 	case errors.Is(err, wire.ErrBusy):

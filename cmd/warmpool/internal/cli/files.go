@@ -68,6 +68,9 @@ func (c *cpCmd) Run(ctx context.Context, con *console, client *lease.Client) err
 	for _, skipped := range copied.Skipped {
 		con.say("left out %s", printable(skipped))
 	}
+	if copied.SkippedMore > 0 {
+		con.say("left out %d more", copied.SkippedMore)
+	}
 	return err
 }
 
