@@ -115,7 +115,7 @@ func TestNoResidueReachesTheNextTenantAndSIGTERMLeavesNothing(t *testing.T) {
 	}
 	s.fails(t, 1, "no service", "status")
 
-	s = s.serve(t, oneInstance)
+	s.serve(t, oneInstance)
 	if r := reported[receipt.Receipt](t, second, "receipt", id); r.Reason != api.EndShutdown || r.ReusableBy != receipt.ReuseNone {
 		t.Errorf("after a restart its receipt is %+v", r)
 	}

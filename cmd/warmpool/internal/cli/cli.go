@@ -104,7 +104,7 @@ func commandPath(parsed *kong.Context) string {
 
 func failureStatus(parsed *kong.Context, usual int) int {
 	if node := selected(parsed); node != nil {
-		if _, ok := node.Target.Addr().Interface().(statusPasser); ok {
+		if _, ok := reflect.TypeAssert[statusPasser](node.Target.Addr()); ok {
 			return exitOwnFailure
 		}
 	}

@@ -11,7 +11,7 @@ import (
 func TestNoOutputOfOursCarriesATerminalControl(t *testing.T) {
 	const typed = "a\x1b]0;title\a\u009b2J\r\tb\u202e\x9bü"
 	for name, show := range map[string]func(*console) error{
-		"table":   func(con *console) error { return newTable(typed, "next").print(con.stdout) },
+		"table":   func(con *console) error { return report{}.printTable(con, nil, newTable(typed, "next")) },
 		"line":    func(con *console) error { return con.println(typed) },
 		"message": func(con *console) error { con.say("%s", typed); return nil },
 		"JSON":    func(con *console) error { return con.printJSON(typed) },

@@ -140,7 +140,7 @@ func TestAFaultGetsOneLineWithItsPlaceAndFix(t *testing.T) {
 }
 
 func TestAFilePastALimitIsRefused(t *testing.T) {
-	multiplied := "x-0: &a0 [a, a, a, a, a, a, a, a]\n"
+	multiplied := "x-0: &a0 [a, b, c, d, e, f, g, h]\n"
 	for i := 1; i < 12; i++ {
 		multiplied += fmt.Sprintf("x-%d: &a%[1]d [%s]\n", i, strings.Repeat(fmt.Sprintf("*a%d, ", i-1), 8))
 	}

@@ -33,7 +33,7 @@ func (s *source) decode(node *yaml.Node, path string, target reflect.Value) erro
 	if node = followAlias(node); isNull(node) {
 		return nil
 	}
-	_, short := target.Interface().(abbreviated)
+	_, short := reflect.TypeAssert[abbreviated](target)
 	switch kind := target.Kind(); {
 	case kind == reflect.Struct && short && node.Kind == yaml.ScalarNode:
 		return s.decode(node, path, target.Field(0))
@@ -204,7 +204,7 @@ func (s *source) entries(node *yaml.Node, path string) ([]entry, error) {
 
 func newValue(t reflect.Type) reflect.Value {
 	pointer := reflect.New(t)
-	if group, ok := pointer.Interface().(defaulter); ok {
+	if group, ok := reflect.TypeAssert[defaulter](pointer); ok {
 		group.setDefaults()
 	}
 	return pointer.Elem()
