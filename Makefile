@@ -39,7 +39,7 @@ help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 12
 
 build: toolchain ## Write bin/warmpool and bin/warmpool-agent
-	@echo "==> Building bin/warmpool and bin/warmpool-agent" >&2
+	@echo "==> Building bin/warmpool and bin/warmpool-agent (a few minutes the first time)" >&2
 	@CGO_ENABLED=0 go build -o bin/ ./cmd/warmpool
 	@GOOS=linux GOARCH=amd64 go build -trimpath -ldflags=-s -o bin/ ./cmd/warmpool-agent
 

@@ -41,7 +41,10 @@ func Main(args []string) int {
 	ctx, stop := untilSignal(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 	defer stop()
 	con := &console{stdin: os.Stdin, stdout: os.Stdout, stderr: os.Stderr}
-	parser := kong.Must(&commands{},
+	if len(args) == 0 || args[0] == "help" {
+		args = append(args[min(1, len(args)):], "--help")
+	}
+	parser := kong.Must(grammarFor(args[0]),
 		kong.Name("warmpool"),
 		kong.Description("Lease warm microVMs, with proof that each is clean."),
 		kong.ConfigureHelp(kong.HelpOptions{Compact: true, NoExpandSubcommands: true, WrapUpperBound: 100}),
@@ -49,9 +52,6 @@ func Main(args []string) int {
 		kong.TypeMapper(reflect.TypeFor[time.Duration](), verbatim(units.ParseDuration)),
 		kong.Vars{"version": version()},
 		kong.BindFor(ctx), kong.Bind(con), kong.BindSingletonProvider(con.client))
-	if len(args) == 0 || args[0] == "help" {
-		args = append(args[min(1, len(args)):], "--help")
-	}
 
 	parsed, err := parser.Parse(args)
 	if usage, ok := errors.AsType[*kong.ParseError](err); ok {
@@ -72,6 +72,17 @@ func Main(args []string) int {
 	}
 	con.say("%s", err)
 	return failureStatus(parsed, exitFailed)
+}
+
+// grammarFor returns the one command that a word names, or else all. Reading
+// every command's flags would cost each start some milliseconds.
+func grammarFor(word string) any {
+	for _, field := range reflect.VisibleFields(reflect.TypeFor[commands]()) {
+		if field.IsExported() && strings.ToLower(field.Name) == word {
+			return reflect.New(reflect.StructOf([]reflect.StructField{field})).Interface()
+		}
+	}
+	return &commands{}
 }
 
 // verbatim decodes an argument's exact bytes, where kong would pass them through JSON.
