@@ -167,6 +167,8 @@ func TestBadUsageSaysWhatToType(t *testing.T) {
 	u := newUser(t)
 	u.fails(t, 2, `did you mean "status"`, "stauts")
 	u.fails(t, 2, "300 needs a unit", "acquire", "--ttl", "300")
+	u.fails(t, 2, "above zero", "acquire", "--authority", "0s")
+	shared.fails(t, 1, "host is missing", "acquire", "--egress", "")
 	u.fails(t, 1, "warmpool serve", "status")
 	u.with("WARMPOOL_URL="+shared.url).fails(t, 1, "WARMPOOL_KEY", "status")
 	u.write(t, "bad.yaml", "templates:\n  default:\n    memroy: 1GiB\n")

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/warmpool/warmpool/cmd/warmpool/internal/units"
 	"github.com/warmpool/warmpool/lease"
 )
 
@@ -16,30 +17,30 @@ import (
 type termFlags struct {
 	Template    string         `short:"t" placeholder:"NAME" default:"default" help:"The template."`
 	Subject     string         `placeholder:"S" help:"Your name for the end customer. Without one the lease ends in the snapshot rung."`
-	TTL         time.Duration  `name:"ttl" placeholder:"D" help:"How long the lease lasts unless it is renewed."`
+	TTL         lifetime       `name:"ttl" placeholder:"D" help:"How long the lease lasts unless it is renewed."`
 	Wait        *time.Duration `placeholder:"D" help:"How long to wait for an instance; 0 takes only one that is ready."`
-	IdleTimeout time.Duration  `placeholder:"D" help:"End the lease after this long without activity."`
-	MaxLifetime time.Duration  `placeholder:"D" help:"End the lease after this long, whatever the renewals."`
-	Authority   time.Duration  `placeholder:"D" help:"Revoke egress and credentials after this long."`
-	Retention   time.Duration  `placeholder:"D" help:"How long its record and outputs are kept."`
+	IdleTimeout lifetime       `placeholder:"D" help:"End the lease after this long without activity."`
+	MaxLifetime lifetime       `placeholder:"D" help:"End the lease after this long, whatever the renewals."`
+	Authority   lifetime       `placeholder:"D" help:"Revoke egress and credentials after this long."`
+	Retention   lifetime       `placeholder:"D" help:"How long its record and outputs are kept."`
 	RunID       string         `name:"run-id" placeholder:"ID" help:"Your name for the job."`
 	Label       []string       `sep:"none" placeholder:"K=V" help:"A label. May be repeated."`
-	Egress      []string       `xor:"egress" placeholder:"HOST" help:"Allow only this of the template's hosts. May be repeated."`
+	Egress      []string       `xor:"egress" sep:"none" placeholder:"HOST" help:"Allow only this of the template's hosts. May be repeated."`
 	NoEgress    bool           `xor:"egress" help:"Allow none of the template's hosts."`
 	Secret      []string       `sep:"none" placeholder:"SPEC" help:"A secret that the broker adds to requests: name=N,host=H,env=VAR or file=PATH[,kind=K,header=H,user=U]."`
 }
 
 func (f *termFlags) request(con *console) (r lease.Request, err error) {
 	r = lease.Request{
-		Template: f.Template, Subject: f.Subject, TTL: f.TTL, RunID: f.RunID,
-		IdleTimeout: f.IdleTimeout, MaxLifetime: f.MaxLifetime, Authority: f.Authority, Retention: f.Retention,
+		Template: f.Template, Subject: f.Subject, TTL: time.Duration(f.TTL), RunID: f.RunID,
+		IdleTimeout: time.Duration(f.IdleTimeout), MaxLifetime: time.Duration(f.MaxLifetime),
+		Authority: time.Duration(f.Authority), Retention: time.Duration(f.Retention),
 	}
 	if f.Wait != nil {
 		if r.Wait = *f.Wait; r.Wait == 0 {
 			r.Wait = lease.NoWait
 		}
 	}
-	// An empty --egress, as an unset shell variable gives, narrows to nothing instead of being ignored.
 	if f.NoEgress || f.Egress != nil {
 		r.Egress = &lease.EgressPolicy{Allow: rulesFor(f.Egress)}
 	}
@@ -54,12 +55,25 @@ func (f *termFlags) request(con *console) (r lease.Request, err error) {
 	return r, err
 }
 
-func rulesFor(hosts []string) []*lease.EgressRule {
-	rules := make([]*lease.EgressRule, len(hosts))
-	for i, host := range hosts {
-		rules[i] = &lease.EgressRule{Host: host}
+// rulesFor keeps an empty host, as an unset shell variable gives, for the service to refuse.
+func rulesFor(typed []string) (rules []*lease.EgressRule) {
+	for _, hosts := range typed {
+		for host := range strings.SplitSeq(hosts, ",") {
+			rules = append(rules, &lease.EgressRule{Host: host})
+		}
 	}
 	return rules
+}
+
+// lifetime is a duration that may not be typed as zero, which the API would take for its default.
+type lifetime time.Duration
+
+func (l *lifetime) UnmarshalText(text []byte) error {
+	span, err := units.ParseDuration(string(text))
+	if *l = lifetime(span); err == nil && span == 0 {
+		return errors.New("it must be above zero; leave it out for the default")
+	}
+	return err
 }
 
 // parseSecret reads the value from a variable or a file, because every user of a machine can read a command line.

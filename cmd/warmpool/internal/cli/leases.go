@@ -20,7 +20,7 @@ type leaseArg struct {
 
 type renewCmd struct {
 	leaseArg
-	TTL time.Duration `name:"ttl" placeholder:"D" help:"How long from now the lease lasts. By default, its own TTL."`
+	TTL lifetime `name:"ttl" placeholder:"D" help:"How long from now the lease lasts. By default, its own TTL."`
 	report
 }
 
@@ -159,11 +159,11 @@ func pairs(flag string, typed []string) (map[string]string, error) {
 }
 
 // optional spells a flag's duration for the API, where "" asks for the default.
-func optional(d time.Duration) string {
+func optional(d lifetime) string {
 	if d == 0 {
 		return ""
 	}
-	return d.String()
+	return time.Duration(d).String()
 }
 
 // rough rounds one of the API's durations to seconds.
