@@ -79,6 +79,9 @@ type Driver interface {
 	Boot(ctx context.Context, spec Spec, dir string) (Booted, error)
 	// Load opens the files that Booted.Save wrote to dir.
 	Load(ctx context.Context, spec Spec, dir string) (Snapshot, error)
+	// Adopt takes over the machine that a service which has gone restored in dir,
+	// from spec. It may be parked. On an error the machine is left as it was.
+	Adopt(ctx context.Context, spec Spec, dir string) (Machine, error)
 }
 
 // Booted is a machine that was started cold. It never runs leased code.
@@ -106,7 +109,7 @@ type Snapshot interface {
 type Machine interface {
 	// PID is the host process that is, or contains, the guest.
 	PID() int
-	// Exited is closed once that process has ended and been reaped.
+	// Exited is closed once that process has ended and, unless it was adopted, been reaped.
 	Exited() <-chan struct{}
 	// Dial opens the byte stream to the agent, replacing any earlier one.
 	Dial(ctx context.Context) (io.ReadWriteCloser, error)

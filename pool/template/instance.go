@@ -61,20 +61,28 @@ func (t *Template) launch(ctx context.Context, start func(dir string) (driver.Ma
 	return i, nil
 }
 
-func (i *Instance) prepare(ctx context.Context) error {
+func (i *Instance) connect(ctx context.Context, options guest.Options) error {
 	channel, err := i.Machine.Dial(ctx)
 	if err != nil {
 		return fmt.Errorf("reach the agent: %w", err)
 	}
-	var options guest.Options
 	if counter, ok := i.Machine.(driver.OOMCounter); ok {
 		options.OOMKills = counter.OOMKills
 	}
-	if i.Guest, err = guest.Connect(ctx, channel, options); err != nil {
+	i.Guest, err = guest.Connect(ctx, channel, options)
+	return err
+}
+
+func (i *Instance) prepare(ctx context.Context) error {
+	// The guest is still waking, so the handle costs no time.
+	if err := i.writeHandle(); err != nil {
+		return err
+	}
+	if err := i.connect(ctx, guest.Options{}); err != nil {
 		return err
 	}
 	id := randomHex(16)
-	err = i.Guest.Prepare(ctx, wire.Prepare{
+	err := i.Guest.Prepare(ctx, wire.Prepare{
 		Cell: i.Template.Cell, Hostname: i.hostname, Control: i.Control,
 		BootID: id[:8] + "-" + id[8:12] + "-" + id[12:16] + "-" + id[16:20] + "-" + id[20:],
 	})

@@ -74,24 +74,35 @@ func Create(dir string, limits Limits) (*Group, error) {
 
 // RemoveRecorded removes the group that Create recorded in dir, if there is one, and all in it.
 func RemoveRecorded(ctx context.Context, dir string) error {
-	path := filepath.Join(dir, recordName)
-	record, err := os.ReadFile(path)
-	// An empty record was cut short, before any group was made.
-	if errors.Is(err, fs.ErrNotExist) || err == nil && len(record) == 0 {
+	g, err := Recorded(dir)
+	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	} else if err != nil {
 		return err
 	}
+	return g.Remove(ctx)
+}
+
+// Recorded is the group that Create recorded in dir. Without one, the error is fs.ErrNotExist.
+func Recorded(dir string) (*Group, error) {
+	path := filepath.Join(dir, recordName)
+	record, err := os.ReadFile(path)
+	// An empty record was cut short, before any group was made.
+	if err == nil && len(record) == 0 {
+		return nil, fs.ErrNotExist
+	} else if err != nil {
+		return nil, err
+	}
 	var g Group
 	if err := json.Unmarshal(record, &g); err != nil {
-		return fmt.Errorf("%s: %w", path, err)
+		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	for _, folder := range g.folders() {
 		if filepath.Base(folder) != "warmpool-"+filepath.Base(dir) {
-			return fmt.Errorf("%s names %q, which is not this machine's cgroup", path, folder)
+			return nil, fmt.Errorf("%s names %q, which is not this machine's cgroup", path, folder)
 		}
 	}
-	return g.Remove(ctx)
+	return &g, nil
 }
 
 // Remove kills every process in the group, waits for them, and removes it. It may be repeated.

@@ -5,6 +5,7 @@ package drivertest
 import (
 	"bytes"
 	"context"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -28,6 +29,9 @@ type guest struct {
 func Run(t *testing.T, config template.Config) {
 	t.Helper()
 	config.Caps = caps
+	if os.Getenv(victimDir) != "" {
+		beVictim(t, config)
+	}
 	built := templatetest.Build(t, config)
 	t.Logf("%s: %s", built.Driver.Name, built.Driver.Version)
 
@@ -39,6 +43,7 @@ func Run(t *testing.T, config template.Config) {
 	for _, check := range append(machineChecks, capChecks...) {
 		t.Run(check.name, func(t *testing.T) { check.run(start(t, built)) })
 	}
+	t.Run("MachineOutlivesItsServiceAndIsAdopted", func(t *testing.T) { checkAdoption(t, config) })
 }
 
 type check struct {

@@ -115,9 +115,8 @@ func (m *machine) startVMM(ctx context.Context, d *Driver, l launch) (err error)
 	if err := errors.Join(cmd.Process.Release(), m.Writer.Close(), m.Record(m.dir)); err != nil {
 		return err
 	}
-	dial := func(ctx context.Context) (net.Conn, error) { return m.jail.dial(ctx, apiSocket) }
-	m.api = newAPI(dial)
-	conn, err := m.await(ctx, 2*time.Millisecond, dial)
+	m.api = newAPI(m.dialAPI)
+	conn, err := m.await(ctx, 2*time.Millisecond, m.dialAPI)
 	if err != nil {
 		return fmt.Errorf("reach the VMM: %w", err)
 	}

@@ -46,13 +46,7 @@ func (m *machine) mountBundle(i *image, scratch *loop, agentID int) error {
 			return mount(scratch.Name(), scratchDir, "ext4", unix.MS_NODEV|unix.MS_NOATIME, options)
 		},
 		func() error { return os.Chown(scratchDir, agentID, agentID) },
-		func() error {
-			var errs [3]error
-			m.bundle, errs[0] = os.Open(bundleDir)
-			m.lower, errs[1] = os.Open(lowerDir)
-			m.scratch, errs[2] = os.Open(scratchDir)
-			return errors.Join(errs[:]...)
-		},
+		func() error { return m.openFolders("") },
 	}
 	for _, step := range steps {
 		if err := step(); err != nil {

@@ -99,16 +99,21 @@ func (m *machine) start(i *image) (err error) {
 	if m.group, err = cgroup.Create(m.dir, limits); err != nil {
 		return err
 	}
+	output, err := m.Reader()
+	if err != nil {
+		return err
+	}
+	defer func() { _ = output.Close() }()
 	//nolint:noctx // It outlives the call.
 	cmd := exec.Command(i.driver.binary, append(flags, "--root="+bundleDir+"/state",
 		"run", "--bundle="+bundleDir, "--pid-file="+bundleDir+"/"+pidFile, passChannel, filepath.Base(m.dir))...)
-	cmd.Env, cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = []string{}, m.Writer, m.Writer, []*os.File{agents}
+	cmd.Env, cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = []string{}, m.Writer, m.Writer, []*os.File{agents, m.channel, output}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	if err := m.group.Start(cmd, func() error { return m.mountBundle(i, scratch, agentID) }); err != nil {
 		return err
 	}
 	m.supervisor = process.Watch(cmd.Process.Pid)
-	return cmd.Process.Release()
+	return errors.Join(cmd.Process.Release(), m.supervisor.Record(m.dir))
 }
 
 func (m *machine) findSandbox(ctx context.Context) error {
@@ -215,8 +220,6 @@ func (m *machine) Destroy(ctx context.Context) error {
 	if m.dialled != nil {
 		_ = m.dialled.Close()
 	}
-	for _, file := range []*os.File{m.channel, m.bundle, m.lower, m.scratch} {
-		_ = file.Close()
-	}
+	m.closeFiles()
 	return errors.Join(err, m.Close(), os.RemoveAll(m.dir))
 }

@@ -9,16 +9,19 @@ import (
 	"os"
 	"strings"
 	"sync"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/warmpool/warmpool/pool/spawn"
 )
 
-// Child is a child process of the service.
+// Child is a process that the service started or adopted.
 type Child struct {
 	pid    int
 	exited chan struct{}
+	// handle is the pidfd of one that was adopted.
+	handle syscall.RawConn
 	// mu keeps a signal from reaching the PID once it has been reaped.
 	mu     sync.Mutex
 	reaped bool
@@ -47,7 +50,9 @@ func (c *Child) Exited() <-chan struct{} { return c.exited }
 // Kill ends the child and waits until it has been reaped.
 func (c *Child) Kill(ctx context.Context) error {
 	c.mu.Lock()
-	if !c.reaped {
+	if c.handle != nil {
+		_ = c.handle.Control(func(fd uintptr) { _ = unix.PidfdSendSignal(int(fd), unix.SIGKILL, nil, 0) })
+	} else if !c.reaped {
 		_ = unix.Kill(c.pid, unix.SIGKILL)
 	}
 	c.mu.Unlock()
@@ -78,6 +83,15 @@ func NewOutput() (*Output, error) {
 	}
 	return &Output{reader: ends[0], Writer: os.NewFile(uintptr(ends[1]), "output")}, nil
 }
+
+// Reader is for a child that must not die of a broken pipe when the service has gone. Close it.
+func (o *Output) Reader() (*os.File, error) {
+	fd, err := unix.FcntlInt(uintptr(o.reader), unix.F_DUPFD_CLOEXEC, 0)
+	return os.NewFile(uintptr(fd), "output"), os.NewSyscallError("dup", err)
+}
+
+// Unheard is the Output of an adopted machine, whose pipe went with the service that started it.
+func Unheard() *Output { return &Output{reader: -1} }
 
 // LastWords gives the lines that best explain a failure: the agent's complaint
 // if it made one, since a kernel's panic follows it, or else the last ones.

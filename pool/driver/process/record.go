@@ -8,8 +8,10 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 )
 
@@ -67,32 +69,94 @@ func (c *Child) Record(dir string) error {
 	return os.WriteFile(filepath.Join(dir, recordName), []byte(id), 0o600)
 }
 
-// KillRecorded ends the process that a dead service left recorded in dir, if it still runs.
-func KillRecorded(ctx context.Context, dir string) error {
+// ErrGone means that no process which a folder records is running.
+var ErrGone = errors.New("the machine's process has ended")
+
+// Adopt watches the process that an earlier service recorded in dir. Its parent, not this service, reaps it.
+func Adopt(dir string) (*Child, error) {
 	recorded, err := os.ReadFile(filepath.Join(dir, recordName))
 	if errors.Is(err, fs.ErrNotExist) {
+		return nil, ErrGone
+	} else if err != nil {
+		return nil, err
+	}
+	number, _, _ := bytes.Cut(recorded, []byte(" "))
+	pid, _ := strconv.Atoi(string(number))
+	return adopt(pid, func() bool {
+		id, err := identity(pid)
+		return err == nil && id == string(recorded)
+	})
+}
+
+func adopt(pid int, isTheOne func() bool) (*Child, error) {
+	// Opened before the check, so that signals go to the process that was checked.
+	fd, err := unix.PidfdOpen(pid, unix.PIDFD_NONBLOCK)
+	if errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) || errors.Is(err, unix.ENOMEM) {
+		return nil, os.NewSyscallError("pidfd_open", err)
+	} else if err != nil {
+		return nil, ErrGone
+	}
+	file := os.NewFile(uintptr(fd), "pidfd")
+	c := &Child{pid: pid, exited: make(chan struct{})}
+	if c.handle, err = file.SyscallConn(); err != nil || !isTheOne() {
+		return nil, errors.Join(ErrGone, err, file.Close())
+	}
+	go func() {
+		defer close(c.exited)
+		_ = c.handle.Read(func(fd uintptr) bool {
+			for {
+				if n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0); !errors.Is(err, unix.EINTR) {
+					return n > 0
+				}
+			}
+		})
+		_ = file.Close()
+	}()
+	return c, nil
+}
+
+// Borrow duplicates one of an adopted process's descriptors.
+func (c *Child) Borrow(number int) (*os.File, error) {
+	var fd int
+	var err error
+	if c.handle.Control(func(pidfd uintptr) { fd, err = unix.PidfdGetfd(int(pidfd), number, 0) }) != nil {
+		return nil, ErrGone
+	} else if err != nil {
+		return nil, os.NewSyscallError("pidfd_getfd", err)
+	}
+	return os.NewFile(uintptr(fd), "borrowed"), nil
+}
+
+// KillRecorded ends the process that a dead service left in dir, if it still runs.
+func KillRecorded(ctx context.Context, dir string) error {
+	c, err := Adopt(dir)
+	if info, statErr := os.Stat(filepath.Join(dir, recordName)); statErr != nil || info.Size() == 0 {
+		c, err = adoptUnrecorded(dir)
+	}
+	if errors.Is(err, ErrGone) {
 		return nil
 	} else if err != nil {
 		return err
 	}
-	number, _, _ := bytes.Cut(recorded, []byte(" "))
-	pid, _ := strconv.Atoi(string(number))
-	// Opened before the check, so that the signal goes to the process that was checked.
-	fd, err := unix.PidfdOpen(pid, 0)
+	return c.Kill(ctx)
+}
+
+// NameArguments mark a process that has no cgroup as dir's, in case its service dies before Record.
+func NameArguments(dir string) []string { return []string{"-name", filepath.Base(dir)} }
+
+func adoptUnrecorded(dir string) (*Child, error) {
+	all, err := procfs.AllProcs()
 	if err != nil {
-		return nil //nolint:nilerr // It has ended.
+		return nil, err
 	}
-	defer func() { _ = unix.Close(fd) }()
-	if id, _ := identity(pid); id != string(recorded) {
-		return nil
-	}
-	if err := unix.PidfdSendSignal(fd, unix.SIGKILL, nil, 0); err != nil && !errors.Is(err, unix.ESRCH) {
-		return fmt.Errorf("kill process %d: %w", pid, err)
-	}
-	for ctx.Err() == nil {
-		if ended, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 100); ended > 0 {
-			return nil
+	for _, p := range all {
+		named := func() bool {
+			argv, _ := p.CmdLine()
+			return len(argv) > 2 && slices.Equal(argv[1:3], NameArguments(dir))
+		}
+		if named() {
+			return adopt(p.PID, named)
 		}
 	}
-	return fmt.Errorf("process %d outlived SIGKILL: %w", pid, context.Cause(ctx))
+	return nil, ErrGone
 }

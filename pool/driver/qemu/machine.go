@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 
@@ -60,7 +61,7 @@ func (d *Driver) start(ctx context.Context, spec driver.Spec, dir string, l laun
 	}
 	j := &l.jail
 	j.dir, j.kvm, j.output, j.readOnly[jailedRoot] = dir, !d.emulated, m.Writer, spec.Root
-	argv := append([]string{d.binary, "-name", filepath.Base(dir)}, d.machineArguments(spec.Caps)...)
+	argv := slices.Concat([]string{d.binary}, process.NameArguments(dir), d.machineArguments(spec.Caps))
 	argv = append(argv, "-mon", "chardev=monitor,mode=control", "-object",
 		fmt.Sprintf("memory-backend-file,id=ram,size=%d,share=%s,mem-path=/proc/self/fd/%d", spec.Caps.Memory, l.share, j.pass(l.ram)))
 
@@ -80,12 +81,7 @@ func (d *Driver) start(ctx context.Context, spec driver.Spec, dir string, l laun
 		listeners = append(listeners, listener)
 		argv = append(argv, "-chardev", fmt.Sprintf("socket,id=%s,server=on,wait=off,fd=%d", strings.TrimSuffix(name, ".sock"), j.pass(listener)))
 	}
-	conn, err := process.Dial(ctx, filepath.Join(dir, monitorSocket))
-	if err != nil {
-		return nil, err
-	}
-	m.monitor = newMonitor(conn)
-	if m.channel, err = process.Dial(ctx, filepath.Join(dir, channelSocket)); err != nil {
+	if err := m.connect(ctx); err != nil {
 		return nil, err
 	}
 	pid, err := j.start(append(argv, l.arguments...))
@@ -98,6 +94,33 @@ func (d *Driver) start(ctx context.Context, spec driver.Spec, dir string, l laun
 		return nil, err
 	}
 	return m, m.explain(m.monitor.run(ctx, command{Execute: "qmp_capabilities"}))
+}
+
+func (m *machine) connect(ctx context.Context) error {
+	conn, err := process.Dial(ctx, filepath.Join(m.dir, monitorSocket))
+	if err != nil {
+		return err
+	}
+	m.monitor = newMonitor(conn)
+	m.channel, err = process.Dial(ctx, filepath.Join(m.dir, channelSocket))
+	return err
+}
+
+// Adopt implements driver.Driver.
+func (*Driver) Adopt(ctx context.Context, spec driver.Spec, dir string) (_ driver.Machine, err error) {
+	// Taken for parked, since waking a guest that runs does nothing.
+	m := &machine{Output: process.Unheard(), dir: dir, emptyScratch: spec.Scratch, parked: true}
+	if m.Child, err = process.Adopt(dir); err != nil {
+		return nil, err
+	}
+	if err = m.connect(ctx); err == nil {
+		err = m.monitor.run(ctx, command{Execute: "qmp_capabilities"})
+	}
+	if err != nil {
+		m.disconnect()
+		return nil, err
+	}
+	return m, nil
 }
 
 // explain adds what QEMU said to an error.
@@ -191,6 +214,11 @@ func (m *machine) Destroy(ctx context.Context) error {
 	if m.Child != nil {
 		killed = m.Kill(ctx)
 	}
+	m.disconnect()
+	return errors.Join(killed, m.Close(), os.RemoveAll(m.dir))
+}
+
+func (m *machine) disconnect() {
 	if m.monitor != nil {
 		_ = m.monitor.conn.Close()
 	}
@@ -199,5 +227,4 @@ func (m *machine) Destroy(ctx context.Context) error {
 	if m.channel != nil {
 		_ = m.channel.Close()
 	}
-	return errors.Join(killed, m.Close(), os.RemoveAll(m.dir))
 }

@@ -85,6 +85,12 @@ func (c *cell) dispatch(stream *wire.Stream) (wire.Message, error) {
 		return converse(frame, stream, echo)
 	case wire.TagExec:
 		return converse(frame, stream, c.exec)
+	case wire.TagCommands:
+		return converse(frame, stream, c.commands)
+	case wire.TagResume:
+		return converse(frame, stream, c.resume)
+	case wire.TagRelabel:
+		return obey(frame, c, c.relabel)
 	case wire.TagFileOp:
 		return converse(frame, stream, c.fileOp)
 	case wire.TagDial:

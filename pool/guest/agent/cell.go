@@ -19,6 +19,7 @@ import (
 type cell struct {
 	host    platform
 	session atomic.Pointer[wire.Session]
+	tails   atomic.Int64
 
 	// mu guards the rest. It is not held while a command runs or a transfer waits.
 	mu     sync.Mutex
@@ -35,6 +36,10 @@ type cell struct {
 	root      *root
 	processes map[int]*process
 	lastExec  int
+	// ended holds the labelled commands that have, oldest first.
+	ended []*process
+	// stopped is closed and replaced by each stop.
+	stopped chan struct{}
 	// busy holds the transfers and connections that a stop ends and waits for.
 	busy    map[io.Closer]struct{}
 	working sync.WaitGroup
@@ -53,7 +58,7 @@ type scope struct {
 }
 
 func newCell(host platform) *cell {
-	return &cell{host: host, processes: map[int]*process{}, busy: map[io.Closer]struct{}{}}
+	return &cell{host: host, processes: map[int]*process{}, busy: map[io.Closer]struct{}{}, stopped: make(chan struct{})}
 }
 
 var errNoCell = errors.New("the cell is not built")
@@ -130,6 +135,7 @@ func (c *cell) stop(request *wire.Stop) error {
 	for _, p := range c.processes {
 		p.blame(wire.Stopped)
 	}
+	c.forgetCommands()
 	c.network.closeExtraListeners()
 	for work := range c.busy {
 		_ = work.Close()

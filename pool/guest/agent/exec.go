@@ -22,6 +22,9 @@ type process struct {
 	script               *spawn.Script
 	stdio                *stdio
 	oomKillsBefore       int
+	link                 *link
+	// label is guarded by the cell's lock.
+	label []byte
 
 	// mu orders the command's end against what is done to it.
 	mu     sync.Mutex
@@ -38,7 +41,7 @@ const (
 )
 
 func (c *cell) exec(request *wire.Exec, stream *wire.Stream) (wire.Message, error) {
-	p, unborn, err := c.start(request)
+	p, unborn, err := c.start(request, stream)
 	if p == nil {
 		return unborn, err
 	}
@@ -50,23 +53,20 @@ func (c *cell) exec(request *wire.Exec, stream *wire.Stream) (wire.Message, erro
 		}).Stop()
 	}
 	_ = stream.Send(&wire.Started{Exec: p.number, PID: p.cellPID})
-	flush := p.stdio.relay(stream)
+	flush := p.stdio.relay(p.link)
 	exit := p.wait()
 	// A shell passes its last child's SIGKILL on as a status.
 	if exit.Reason <= wire.Signalled && exit.Code == 128+int(unix.SIGKILL) && c.host.oomKills() > p.oomKillsBefore {
 		exit.Reason = wire.OutOfMemory
 	}
 	flush()
-	go func() { // A stop may hold the lock, and the reply need not wait for it.
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		delete(c.processes, p.number)
-	}()
+	p.link.finish(exit)
+	go c.retire(p) // A stop may hold the lock, and the reply need not wait for it.
 	return exit, nil
 }
 
 // start returns the process or, if the command cannot run, how it ended.
-func (c *cell) start(request *wire.Exec) (*process, wire.Message, error) {
+func (c *cell) start(request *wire.Exec, stream *wire.Stream) (*process, wire.Message, error) {
 	if len(request.Argv) == 0 || slices.ContainsFunc(slices.Concat(request.Argv, request.Env, []string{request.Dir}), hasNUL) {
 		return nil, nil, fmt.Errorf("a command needs a name, and no NUL byte in its arguments or variables: %w", unix.EINVAL)
 	}
@@ -77,7 +77,8 @@ func (c *cell) start(request *wire.Exec) (*process, wire.Message, error) {
 		return nil, nil, err
 	}
 	c.lastExec++
-	p := &process{number: c.lastExec, oomKillsBefore: c.host.oomKills()}
+	p := &process{number: c.lastExec, oomKillsBefore: c.host.oomKills(), label: request.Label}
+	p.link = c.newLink(stream, len(request.Label) > 0)
 	if p.stdio, err = openStdio(request, c.root.pts, user); err != nil {
 		return nil, nil, err
 	}
@@ -111,6 +112,7 @@ func (c *cell) start(request *wire.Exec) (*process, wire.Message, error) {
 	p.pid, err = s.Start(0)
 	if _, failed := s.Result(exhausted); err == nil && failed != nil {
 		p.cellPID, _ = s.Result(getpid)
+		p.stdio.listen(p.link)
 		c.processes[p.number] = p
 		return p, nil, nil
 	}
@@ -220,11 +222,13 @@ func (p *process) killTree() {
 	}
 }
 
+var errCommandEnded = fmt.Errorf("the command has ended: %w", unix.ESRCH)
+
 func (c *cell) running(number int) (*process, error) {
 	if p := c.processes[number]; p != nil {
 		return p, nil
 	}
-	return nil, fmt.Errorf("the command has ended: %w", unix.ESRCH)
+	return nil, errCommandEnded
 }
 
 func (c *cell) signal(request *wire.Signal) error {

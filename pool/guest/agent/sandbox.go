@@ -35,7 +35,7 @@ func startSandbox(runtime string) (platform, error) {
 	return s, errors.Join(err, unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0))
 }
 
-// serve ends, and the sandbox with it, when the service has gone.
+// serve outlasts a service, since the runtime holds the other end of the channel too.
 func (*sandbox) serve(handle func(*wire.Session)) error {
 	line := wire.NewLine(lasting{pollable(sandboxChannel)})
 	for {

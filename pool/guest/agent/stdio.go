@@ -128,16 +128,13 @@ func (s *stdio) close() {
 	}
 }
 
-// relay copies both ways. Call flush when the command has ended: it returns
+// relay copies the output. Call flush when the command has ended: it returns
 // once all that the command wrote is sent, whoever else still holds its pipes.
-func (s *stdio) relay(stream *wire.Stream) (flush func()) {
-	if s.input != nil {
-		go s.feed(stream)
-	}
+func (s *stdio) relay(l *link) (flush func()) {
 	var sent sync.WaitGroup
 	sent.Add(len(s.outputs))
 	for i, output := range s.outputs {
-		go pump(output, stream, [...]wire.Tag{wire.TagData, wire.TagStderr}[i], sent.Done)
+		go pump(output, l, [...]wire.Tag{wire.TagData, wire.TagStderr}[i], sent.Done)
 	}
 	return func() {
 		for _, output := range s.outputs {
@@ -150,19 +147,40 @@ func (s *stdio) relay(stream *wire.Stream) (flush func()) {
 	}
 }
 
-func (s *stdio) feed(stream *wire.Stream) {
+// listen feeds the command from the link's stream, after all that came over earlier ones.
+func (s *stdio) listen(l *link) {
+	if s.input == nil {
+		return
+	}
+	stream, earlier, fed := l.stream, l.fed, make(chan struct{})
+	l.fed = fed
+	go func() {
+		defer close(fed)
+		if earlier != nil {
+			<-earlier
+		}
+		s.feed(stream, l)
+	}()
+}
+
+func (s *stdio) feed(stream *wire.Stream, l *link) {
 	_, err := stream.WriteTo(s.input)
+	if _, unwritable := errors.AsType[*os.PathError](err); unwritable {
+		// Input that the command will not read must not hold its sender up.
+		_, err = stream.WriteTo(io.Discard)
+	}
+	if err != nil && l.awaitsHost(stream) {
+		return // The end of a session must not pass for the end of the input.
+	}
 	if !s.terminal {
 		_ = s.input.Close()
 	} else if err == nil {
 		const endOfFile = "\x04"
 		_, _ = s.input.WriteString(endOfFile)
 	}
-	// Input that the command will not read must not hold its sender up.
-	_, _ = stream.WriteTo(io.Discard)
 }
 
-func pump(output *os.File, stream *wire.Stream, tag wire.Tag, sent func()) {
+func pump(output *os.File, l *link, tag wire.Tag, sent func()) {
 	chunk := wire.Chunk()
 	defer wire.ReturnChunk(chunk)
 	defer func() { _ = output.Close() }()
@@ -170,8 +188,7 @@ func pump(output *os.File, stream *wire.Stream, tag wire.Tag, sent func()) {
 	for grown := false; err == nil; {
 		var n int
 		if n, err = output.Read(chunk[:]); n > 0 {
-			// If the host has gone, the command runs on unheard.
-			_ = stream.SendBytes(tag, chunk[:n])
+			l.send(tag, chunk[:n])
 		}
 		if n >= 32<<10 && !grown {
 			grown = true
@@ -191,7 +208,7 @@ func pump(output *os.File, stream *wire.Stream, tag wire.Tag, sent func()) {
 			if n <= 0 {
 				break
 			}
-			_ = stream.SendBytes(tag, chunk[:n])
+			l.send(tag, chunk[:n])
 			left -= n
 		}
 		return nil

@@ -27,7 +27,7 @@ func Connect(conn io.ReadWriteCloser, nonce [NonceSize]byte, interrupted bool) (
 		padding += headerSize + MaxPayload
 	}
 	greeting := append([]byte(magic), nonce[:]...)
-	hello := append(append(bytes.Repeat([]byte{0xff}, padding), greeting...), Version)
+	hello := append(append(bytes.Repeat([]byte{filler}, padding), greeting...), Version)
 	// The agent may not read until its own stale bytes have been taken.
 	written := make(chan error, 1)
 	go func() {

@@ -39,6 +39,10 @@ const (
 	TagDial
 	TagListen
 	TagEgress
+	TagCommands
+	TagCommand
+	TagResume
+	TagRelabel
 	tagLimit
 )
 
@@ -247,6 +251,8 @@ type Exec struct {
 	Cols, Rows uint16
 	// Timeout kills the command and all its descendants. Zero is none.
 	Timeout time.Duration
+	// Label, if set, makes the command one that a later session can Resume. The agent only keeps it.
+	Label []byte
 }
 
 func (*Exec) Tag() Tag { return TagExec }
@@ -260,6 +266,7 @@ func (m *Exec) fields(c *codec) {
 	number(c, &m.Cols)
 	number(c, &m.Rows)
 	number(c, &m.Timeout)
+	blob(c, &m.Label)
 }
 
 // Started gives a command's number, and its PID inside the cell.

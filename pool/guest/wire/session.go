@@ -10,8 +10,11 @@ import (
 )
 
 // A frame is a stream ID (4 bytes), a tag (1), a length (3) and the payload.
+// A new session's filler completes a frame that a crash cut short. So a payload
+// that really ends in filler is followed by a zero, and without that is refused.
 const (
 	headerSize = 8
+	filler     = 0xff
 	// finalBit on a tag closes the stream, so that a call is one frame each way.
 	finalBit = 0x80
 	// batchSize is the most that is copied to share one write.
@@ -91,6 +94,13 @@ func (s *Session) readFrame(header []byte) (opened *Stream, err error) {
 	if _, err := io.ReadFull(s.reader, frame.Payload); err != nil {
 		return nil, err
 	}
+	if endsInFiller(frame.Payload) {
+		if next, err := s.reader.ReadByte(); err != nil {
+			return nil, err
+		} else if next != 0 {
+			return nil, fmt.Errorf("%w: a frame was cut short", ErrProtocol)
+		}
+	}
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -116,6 +126,8 @@ func (s *Session) readFrame(header []byte) (opened *Stream, err error) {
 	}
 	return opened, stream.deliver(frame, final)
 }
+
+func endsInFiller(payload []byte) bool { return len(payload) > 0 && payload[len(payload)-1] == filler }
 
 func (s *Session) addStream(id uint32) *Stream {
 	stream := &Stream{session: s, id: id, credit: window, allowance: window}
@@ -185,8 +197,12 @@ func (s *Session) writeLocked(id uint32, tag Tag, payload []byte, mode sendMode)
 	}
 	s.pending = binary.BigEndian.AppendUint32(s.pending, id)
 	s.pending = binary.BigEndian.AppendUint32(s.pending, uint32(tag)<<24|uint32(len(payload)))
+	var trailer []byte
+	if endsInFiller(payload) {
+		trailer = []byte{0}
+	}
 	if len(payload) < batchSize {
-		s.pending, payload = append(s.pending, payload...), nil
+		s.pending, payload = append(append(s.pending, payload...), trailer...), nil
 		if mode == sendLater && len(s.pending) < batchSize {
 			return nil
 		}
@@ -198,7 +214,9 @@ func (s *Session) writeLocked(id uint32, tag Tag, payload []byte, mode sendMode)
 	clear(s.pending) // A lease's bytes do not linger in a long-lived buffer.
 	s.pending = s.pending[:0]
 	if err == nil && payload != nil {
-		_, err = s.conn.Write(payload)
+		if _, err = s.conn.Write(payload); err == nil && trailer != nil {
+			_, err = s.conn.Write(trailer)
+		}
 	}
 	if err != nil {
 		s.Fail(err)

@@ -57,6 +57,8 @@ type Stream struct {
 	changed           sync.Cond
 	queue             []Frame
 	credit, allowance int
+	arrived           int64
+	peerClosed        bool
 	// readErr follows the queue; writeErr is set once the stream is over.
 	readErr, writeErr error
 	ended             chan struct{}
@@ -78,12 +80,14 @@ func (s *Stream) deliver(f Frame, final bool) error {
 	case s.readErr != nil:
 		return fmt.Errorf("%w: a frame after the end of a stream", ErrProtocol)
 	case f.Tag == tagEOF:
-		s.readErr = io.EOF
+		s.readErr, s.peerClosed = io.EOF, true
 	default:
 		if s.allowance -= len(f.Payload) + frameCost; s.allowance < 0 {
 			return fmt.Errorf("%w: sent past the window", ErrProtocol)
 		}
-		s.queue = append(s.queue, f)
+		if s.queue = append(s.queue, f); f.Tag == TagData {
+			s.arrived += int64(len(f.Payload))
+		}
 	}
 	if final {
 		s.end(ErrAborted)
