@@ -40,7 +40,8 @@ type Config struct {
 	StateDir string
 	// TLS defaults to the system's roots.
 	TLS *tls.Config
-	// ReconnectFor is how long a running command's stream is retried. It defaults to 30 s.
+	// ReconnectFor is how long a running command's stream, and the calls of a handle
+	// that renews its lease, wait for a service that is down. It defaults to a minute.
 	ReconnectFor time.Duration
 }
 
@@ -70,7 +71,7 @@ func New(config Config) (*Client, error) {
 		KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 10 * time.Second, Interval: 5 * time.Second, Count: 3},
 	}
 	c := &Client{
-		url: address, bearer: "Bearer " + key, reconnectFor: cmp.Or(config.ReconnectFor, 30*time.Second),
+		url: address, bearer: "Bearer " + key, reconnectFor: cmp.Or(config.ReconnectFor, time.Minute),
 		transport: &http.Transport{
 			Proxy: http.ProxyFromEnvironment, DialContext: dialer.DialContext, Protocols: &protocols,
 			TLSClientConfig: config.TLS, TLSHandshakeTimeout: 10 * time.Second, DisableCompression: true,

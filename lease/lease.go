@@ -31,6 +31,10 @@ type Lease struct {
 	ttl time.Duration
 	// renewal and expiry are set while this handle keeps the lease alive.
 	renewal, expiry *time.Timer
+	// held is set, for good, in a handle that has renewed the lease. Its calls wait out a restart of the service.
+	held bool
+	// down is set from a call that found no service until the next renewal, and graced once the expiry has waited for that.
+	down, graced bool
 }
 
 // ID names the lease to the service, the CLI and Client.Attach.
@@ -45,7 +49,7 @@ func (l *Lease) Info() *Info {
 
 // Done is closed when the lease is released through this handle or, while the
 // handle renews it, lost: the service says that it has ended, or has been
-// silent until its expiry. Work in progress then returns ErrEnded.
+// silent until its expiry, or down for ReconnectFor beyond it. Work in progress then returns ErrEnded.
 func (l *Lease) Done() <-chan struct{} { return l.life.Done() }
 
 // Err says why Done is closed, and is nil until then. It matches ErrEnded.
@@ -53,7 +57,7 @@ func (l *Lease) Err() error { return context.Cause(l.life) }
 
 // during returns a context that also ends with the lease.
 func (l *Lease) during(ctx context.Context) (context.Context, context.CancelFunc) {
-	ctx, cancel := context.WithCancelCause(ctx)
+	ctx, cancel := context.WithCancelCause(l.patiently(ctx))
 	unwatch := context.AfterFunc(l.life, func() { cancel(l.Err()) })
 	return ctx, func() {
 		unwatch()
@@ -90,7 +94,7 @@ func (l *Lease) remember(info *Info, err error) (*Info, error) {
 // Renewal stops even if the service cannot be told, so the lease then expires.
 func (l *Lease) Release(ctx context.Context) error {
 	l.lose(errorf(api.ReasonLeaseEnded, "lease %s was released", l.id))
-	response, err := l.client.Leases.Release(ctx, &api.ReleaseRequest{Lease: l.id})
+	response, err := l.client.Leases.Release(l.patiently(ctx), &api.ReleaseRequest{Lease: l.id})
 	_, err = l.remember(response.GetLease(), err)
 	return err
 }

@@ -20,12 +20,34 @@ func (c *Client) hold(info *Info) (*Lease, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	left := timeLeft(info)
-	l.info = info
+	l.info, l.held = info, true
 	l.renewal = time.AfterFunc(left/3, l.keepAlive)
-	l.expiry = time.AfterFunc(left, func() {
-		l.lose(errorf(api.ReasonLeaseEnded, "lease %s reached its expiry: the service did not extend it in time", l.id))
-	})
+	l.expiry = time.AfterFunc(left, l.expire)
 	return l, nil
+}
+
+// expire waits once more for a service that is down, since a restart gives every lease time to be renewed.
+func (l *Lease) expire() {
+	l.mu.Lock()
+	wait := l.down && !l.graced && l.expiry != nil
+	if wait {
+		l.graced = true
+		l.expiry.Reset(l.client.reconnectFor)
+	}
+	l.mu.Unlock()
+	if !wait {
+		l.lose(errorf(api.ReasonLeaseEnded, "lease %s reached its expiry: the service did not extend it in time", l.id))
+	}
+}
+
+type holderKey struct{}
+
+// patiently marks calls as the holder's, if this handle is that.
+func (l *Lease) patiently(ctx context.Context) context.Context {
+	if !l.held {
+		return ctx
+	}
+	return context.WithValue(ctx, holderKey{}, l)
 }
 
 // timeLeft is by the service's own clock, so this machine's may be wrong.
@@ -37,13 +59,13 @@ func timeLeft(info *Info) time.Duration {
 // Renew moves the expiry to ttl from now; zero is the lease's own TTL. A handle
 // that renews by itself asks for the same from then on.
 func (l *Lease) Renew(ctx context.Context, ttl time.Duration) (*Info, error) {
-	response, err := l.client.Leases.Renew(ctx, &api.RenewRequest{Lease: l.id, Ttl: spell(ttl)})
+	response, err := l.client.Leases.Renew(l.patiently(ctx), &api.RenewRequest{Lease: l.id, Ttl: spell(ttl)})
 	if err != nil {
 		return nil, err
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.info, l.ttl = response.GetLease(), ttl
+	l.info, l.ttl, l.down, l.graced = response.GetLease(), ttl, false, false
 	if l.renewal != nil {
 		left := timeLeft(l.info)
 		l.renewal.Reset(max(left/3, minRenewalGap))

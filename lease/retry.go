@@ -48,6 +48,12 @@ func (c *Client) retry(ctx context.Context, patience time.Duration, attempt func
 	if err := attempt(); !errors.Is(err, ErrUnavailable) {
 		return err
 	}
+	if holder, ok := ctx.Value(holderKey{}).(*Lease); ok {
+		patience = c.reconnectFor
+		holder.mu.Lock()
+		holder.down = true
+		holder.mu.Unlock()
+	}
 	policy := backoff.NewExponentialBackOff(
 		backoff.WithInitialInterval(25*time.Millisecond), backoff.WithMultiplier(2),
 		backoff.WithMaxInterval(time.Second), backoff.WithMaxElapsedTime(patience),

@@ -204,7 +204,9 @@ func (c *Claim[I]) Release(ctx context.Context, clean Clean) error {
 	}
 	g := s.version.group
 	g.sizer.Held(p.clock.Since(s.since))
+	g.rehome(s)
 	j := p.beginReset(s, g.mustClimb(s))
+	s.adopted = false
 	p.work.Add(1)
 	defer p.work.Done()
 	p.settle(g)
@@ -220,6 +222,8 @@ func (g *group[I]) mustClimb(s *slot[I]) Reason {
 	switch {
 	case g.pool.stopped:
 		return ReasonShutdown
+	case s.adopted:
+		return ReasonAdopted
 	case !s.version.info.InPlace:
 		return ReasonLevel
 	case s.holder.subject == "":

@@ -103,7 +103,7 @@ func (g *group[I]) resize() {
 	if v == nil {
 		return
 	}
-	if !g.warmed && v.free+v.bound+v.leased >= g.WarmMin {
+	if !g.warmed && v.free+v.bound+g.all.leased >= g.WarmMin {
 		g.warmed = true
 		p.updateReady()
 	}

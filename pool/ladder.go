@@ -73,4 +73,5 @@ const (
 	ReasonNeeded    Reason = "change-of-hands"
 	ReasonRetired   Reason = "retired-version"
 	ReasonShutdown  Reason = "shutdown"
+	ReasonAdopted   Reason = "adopted"
 )

@@ -25,7 +25,7 @@ const (
 
 // transitions lists where each state may lead. A reset that escalates goes back to Resetting.
 var transitions = map[State][]State{
-	"":        {Starting},
+	"":        {Starting, Leased},
 	Starting:  {Proving, Destroyed},
 	Proving:   {Ready, Resetting, Destroyed},
 	Ready:     {Leased, Resetting, Destroyed},
@@ -45,6 +45,8 @@ type slot[I Instance] struct {
 	// leases and firstLease are of this incarnation.
 	leases     int
 	firstLease time.Time
+	// adopted is set until the release of the lease that it came with.
+	adopted bool
 	// unwatch ends the watcher of a ready instance.
 	unwatch func()
 }

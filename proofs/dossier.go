@@ -140,6 +140,10 @@ func (d *Dossier) noteReaped(n *notes) {
 		o.fail("process %d is still there", d.process.pid)
 		return
 	}
+	if d.process.adopted {
+		o.pass("process %d, which an earlier service started, has ended with all its threads", d.process.pid)
+		return
+	}
 	o.pass("process %d is reaped", d.process.pid)
 }
 

@@ -20,6 +20,8 @@ type process struct {
 	proc procfs.Proc
 	// started tells it from a later process with the same number.
 	started uint64
+	// adopted is set for one that only another process can reap.
+	adopted bool
 	// err is why it could not be opened.
 	err error
 }
@@ -36,13 +38,15 @@ func openProcess(pid int) process {
 
 func (p process) path(name string) string { return "/proc/" + strconv.Itoa(p.pid) + "/" + name }
 
-// exists is true of a zombie too, and whenever the kernel will not say.
+// exists is true of a zombie of ours too, and whenever the kernel will not say.
 func (p process) exists() bool {
 	err := p.err
 	if err == nil {
 		var stat procfs.ProcStat
 		if stat, err = p.proc.Stat(); err == nil {
-			return stat.Starttime == p.started
+			// What is left of a zombie without threads is its number.
+			emptied := p.adopted && stat.State == "Z" && stat.NumThreads <= 1
+			return stat.Starttime == p.started && !emptied
 		}
 	}
 	return !vanished(err)

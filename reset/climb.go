@@ -40,6 +40,9 @@ type climb struct {
 // afterLease resets at the template's level where the pool allows it, and
 // escalates. After an error the instance is destroyed.
 func (c *climb) afterLease(ctx context.Context) (cleanup receipt.Cleanup, err error) {
+	if c.ladder.restore == nil {
+		return c.discard(ctx)
+	}
 	why := c.job.Climb()
 	if why == "" {
 		attempt, err := c.inPlace(ctx, c.ladder.level)

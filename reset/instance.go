@@ -29,7 +29,7 @@ type Instance struct {
 func (i *Instance) ID() string { return i.id }
 
 // Current is the running incarnation.
-func (i *Instance) Current() *template.Instance { return i.machine.(vm).Instance }
+func (i *Instance) Current() *template.Instance { return i.real().Instance }
 
 // Earned is the proofs that made the instance ready. Their evidence may
 // describe a stranger's lease: a tenant is shown only their Verdicts.
@@ -74,6 +74,9 @@ type Ending struct {
 	// Receipt is filled in but for its Cleanup and Chain, and Key signs it.
 	Receipt receipt.Receipt
 	Key     ed25519.PrivateKey
+	// Keep, if set, stores the receipt before the instance is handed on. If it
+	// fails the instance is destroyed, so that no chain goes on from a link that a crash would lose.
+	Keep func(*receipt.Signed) error
 }
 
 // Release resets a claim's instance, gives it back to the pool, and returns the
@@ -83,6 +86,9 @@ func Release(ctx context.Context, claim *Claim, ending Ending) (*receipt.Signed,
 	var signed *receipt.Signed
 	err := claim.Release(ctx, func(ctx context.Context, job pool.Job) (inPlace bool, err error) {
 		i, r := claim.Instance, ending.Receipt
+		if i.ladder.restore == nil {
+			i.ladder, _ = claim.Ladder().(*Ladder)
+		}
 		c := climb{Instance: i, job: job, credentials: ending.Credentials}
 		err = c.traced(ctx, "reset", func(ctx context.Context) (err error) {
 			r.Cleanup, err = c.afterLease(ctx)
@@ -94,7 +100,9 @@ func Release(ctx context.Context, claim *Claim, ending Ending) (*receipt.Signed,
 		if signErr != nil {
 			return false, errors.Join(err, signErr)
 		}
-		signed, i.link = s, s.Next()
+		if signed, i.link = s, s.Next(); ending.Keep != nil {
+			err = errors.Join(err, ending.Keep(s))
+		}
 		return r.ReusableBy == receipt.ReuseSubject, err
 	})
 	if signed != nil {

@@ -57,11 +57,12 @@ type Config struct {
 type Ladder struct {
 	template *template.Template
 	level    driver.Level
-	restore  func(context.Context) (machine, error)
-	hang     time.Duration
-	log      *slog.Logger
-	tracer   trace.Tracer
-	metrics  *Metrics
+	// restore is nil in the ladder that an adopted instance comes with.
+	restore func(context.Context) (machine, error)
+	hang    time.Duration
+	log     *slog.Logger
+	tracer  trace.Tracer
+	metrics *Metrics
 }
 
 // New returns a ladder, to be given to Pool.Set.

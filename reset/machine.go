@@ -37,6 +37,11 @@ type vm struct {
 	dossier *proofs.Dossier
 }
 
+// realMachine is a vm, running or departed.
+type realMachine interface{ real() vm }
+
+func (m vm) real() vm { return m }
+
 func (m vm) incarnation() pool.Incarnation {
 	return pool.Incarnation{ID: m.ID, PID: m.Machine.PID(), Exited: m.Machine.Exited(), Disconnected: m.Guest.Done()}
 }
@@ -54,7 +59,10 @@ func (m vm) stop(ctx context.Context) error {
 func (m vm) plant(ctx context.Context, level driver.Level) error { return m.dossier.Plant(ctx, level) }
 
 func (m vm) prove(ctx context.Context, level driver.Level, replaced machine, credentials []proofs.Credential) receipt.Proofs {
-	old, _ := replaced.(vm)
+	var old vm
+	if replaced, ok := replaced.(realMachine); ok {
+		old = replaced.real()
+	}
 	return m.dossier.Prove(ctx, proofs.Reset{Level: level, Replaced: old.dossier, Credentials: credentials})
 }
 

@@ -265,7 +265,7 @@ func (u user) serve(t *testing.T, config string, flags ...string) *service {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() {
-		if s.job.end(syscall.SIGTERM); t.Failed() {
+		if s.job.end(syscall.SIGINT); t.Failed() {
 			t.Log(s.warnings())
 		}
 	})
@@ -309,9 +309,9 @@ func (s *service) warnings() string {
 	return strings.Join(slices.DeleteFunc(lines, func(line string) bool { return strings.Contains(line, "level=INFO") }), "")
 }
 
-// stop sends SIGTERM, and fails unless the service ends well and leaves no instance.
+// stop sends SIGINT, and fails unless the service ends well and leaves no instance.
 func (s *service) stop() error {
-	r := s.job.end(syscall.SIGTERM)
+	r := s.job.end(syscall.SIGINT)
 	left, _ := filepath.Glob(filepath.Join(s.state, "instances", "*"))
 	if r.status != 0 || left != nil {
 		return fmt.Errorf("the service exited %d and left %q:\n%s", r.status, left, s.warnings())

@@ -106,8 +106,11 @@ func TestRunLeavesNothingBehindEvenAfterItWasKilled(t *testing.T) {
 		proc := filepath.Join("/proc", strconv.Itoa(running.Process.Pid))
 		lists, _ := filepath.Glob(proc + "/task/*/children")
 		for _, list := range lists {
-			if text, _ := os.ReadFile(list); len(text) > 0 {
-				vmm, _ = strconv.Atoi(strings.TrimSpace(string(text)))
+			text, _ := os.ReadFile(list)
+			for child := range strings.FieldsSeq(string(text)) {
+				if name, _ := os.ReadFile("/proc/" + child + "/comm"); strings.HasPrefix(string(name), "qemu") {
+					vmm, _ = strconv.Atoi(child)
+				}
 			}
 		}
 		descriptors, _ := filepath.Glob(proc + "/fd/*")
@@ -123,6 +126,10 @@ func TestRunLeavesNothingBehindEvenAfterItWasKilled(t *testing.T) {
 	}
 	killed, orphan, orphanage := start()
 	killed.end(syscall.SIGKILL)
+	eventually(t, "its warden has ended its machine", func() bool {
+		left, _ := filepath.Glob(filepath.Join(orphanage, "instances", "*"))
+		return left == nil && !process.Running(orphan)
+	})
 	next, vmm, folder := start()
 	next.end(syscall.SIGINT)
 	for pid, dir := range map[int]string{orphan: orphanage, vmm: folder} {

@@ -21,7 +21,6 @@ import (
 
 	"github.com/warmpool/warmpool/lease"
 	"github.com/warmpool/warmpool/lease/api"
-	"github.com/warmpool/warmpool/pool/driver/process"
 	"github.com/warmpool/warmpool/proofs/receipt"
 )
 
@@ -86,7 +85,7 @@ func TestASecondServiceIsRefusedAndDisturbsNothing(t *testing.T) {
 	shared.ok(t, "exec", id, "--", "true")
 }
 
-func TestNoResidueReachesTheNextTenantAndSIGTERMLeavesNothing(t *testing.T) {
+func TestNoResidueReachesTheNextTenantAndSIGINTLeavesNothing(t *testing.T) {
 	t.Parallel()
 	s := newUser(t).serve(t, oneInstance)
 	first, second := s.with("WARMPOOL_KEY="+s.ok(t, "tenant", "add", "first")), s.with("WARMPOOL_KEY="+s.ok(t, "tenant", "add", "second"))
@@ -122,21 +121,6 @@ func TestNoResidueReachesTheNextTenantAndSIGTERMLeavesNothing(t *testing.T) {
 	if out := second.ok(t, "outputs", id, "/tmp/out"); out != "saved" {
 		t.Errorf("its output is %q", out)
 	}
-}
-
-func TestARestartClearsWhatSIGKILLLeft(t *testing.T) {
-	t.Parallel()
-	s := newUser(t).serve(t, oneInstance)
-	id := s.ok(t, "acquire", "--wait", patience.String())
-	vmm := int(s.template(t).Instances[0].Pid)
-	s.job.end(syscall.SIGKILL)
-	s.fails(t, 1, "no service", "status")
-
-	s = s.serve(t, oneInstance)
-	if l := reported[api.Lease](t, s.user, "leases", id); l.EndReason != api.EndLost || process.Running(vmm) {
-		t.Errorf("the lease is %s, %s; its VMM runs: %t", l.State, l.EndReason, process.Running(vmm))
-	}
-	must(t, s.stop())
 }
 
 func TestSIGHUPRollsATemplateAndABadFileChangesNothing(t *testing.T) {

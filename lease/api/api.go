@@ -22,7 +22,7 @@ const (
 	EndInstanceDied = "instance_died"
 	EndGuestFault   = "guest_fault"
 	EndShutdown     = "shutdown"
-	// EndLost is a lease whose service died while it ran.
+	// EndLost is a lease whose machine a restarted service could not take over.
 	EndLost = "lost"
 )
 

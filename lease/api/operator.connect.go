@@ -35,6 +35,9 @@ const (
 	// OperatorServiceGetStatusProcedure is the fully-qualified name of the OperatorService's GetStatus
 	// RPC.
 	OperatorServiceGetStatusProcedure = "/warmpool.v1.OperatorService/GetStatus"
+	// OperatorServiceSetDrainingProcedure is the fully-qualified name of the OperatorService's
+	// SetDraining RPC.
+	OperatorServiceSetDrainingProcedure = "/warmpool.v1.OperatorService/SetDraining"
 	// OperatorServiceCreateTenantProcedure is the fully-qualified name of the OperatorService's
 	// CreateTenant RPC.
 	OperatorServiceCreateTenantProcedure = "/warmpool.v1.OperatorService/CreateTenant"
@@ -61,6 +64,8 @@ const (
 // OperatorServiceClient is a client for the warmpool.v1.OperatorService service.
 type OperatorServiceClient interface {
 	GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error)
+	// SetDraining stops the admission of new leases, or resumes it, as a restart also does. Running leases are untouched.
+	SetDraining(context.Context, *SetDrainingRequest) (*SetDrainingResponse, error)
 	// CreateTenant returns the tenant's first key, once.
 	CreateTenant(context.Context, *CreateTenantRequest) (*CreateTenantResponse, error)
 	// UpdateTenant changes the limits that the request sets. Running leases are untouched.
@@ -91,6 +96,12 @@ func NewOperatorServiceClient(httpClient connect.HTTPClient, baseURL string, opt
 			httpClient,
 			baseURL+OperatorServiceGetStatusProcedure,
 			connect.WithSchema(operatorServiceMethods.ByName("GetStatus")),
+			connect.WithClientOptions(opts...),
+		),
+		setDraining: connect.NewClient[SetDrainingRequest, SetDrainingResponse](
+			httpClient,
+			baseURL+OperatorServiceSetDrainingProcedure,
+			connect.WithSchema(operatorServiceMethods.ByName("SetDraining")),
 			connect.WithClientOptions(opts...),
 		),
 		createTenant: connect.NewClient[CreateTenantRequest, CreateTenantResponse](
@@ -141,6 +152,7 @@ func NewOperatorServiceClient(httpClient connect.HTTPClient, baseURL string, opt
 // operatorServiceClient implements OperatorServiceClient.
 type operatorServiceClient struct {
 	getStatus    *connect.Client[GetStatusRequest, GetStatusResponse]
+	setDraining  *connect.Client[SetDrainingRequest, SetDrainingResponse]
 	createTenant *connect.Client[CreateTenantRequest, CreateTenantResponse]
 	updateTenant *connect.Client[UpdateTenantRequest, UpdateTenantResponse]
 	listTenants  *connect.Client[ListTenantsRequest, ListTenantsResponse]
@@ -153,6 +165,15 @@ type operatorServiceClient struct {
 // GetStatus calls warmpool.v1.OperatorService.GetStatus.
 func (c *operatorServiceClient) GetStatus(ctx context.Context, req *GetStatusRequest) (*GetStatusResponse, error) {
 	response, err := c.getStatus.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// SetDraining calls warmpool.v1.OperatorService.SetDraining.
+func (c *operatorServiceClient) SetDraining(ctx context.Context, req *SetDrainingRequest) (*SetDrainingResponse, error) {
+	response, err := c.setDraining.CallUnary(ctx, connect.NewRequest(req))
 	if response != nil {
 		return response.Msg, err
 	}
@@ -225,6 +246,8 @@ func (c *operatorServiceClient) ListAudit(ctx context.Context, req *ListAuditReq
 // OperatorServiceHandler is an implementation of the warmpool.v1.OperatorService service.
 type OperatorServiceHandler interface {
 	GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error)
+	// SetDraining stops the admission of new leases, or resumes it, as a restart also does. Running leases are untouched.
+	SetDraining(context.Context, *SetDrainingRequest) (*SetDrainingResponse, error)
 	// CreateTenant returns the tenant's first key, once.
 	CreateTenant(context.Context, *CreateTenantRequest) (*CreateTenantResponse, error)
 	// UpdateTenant changes the limits that the request sets. Running leases are untouched.
@@ -251,6 +274,12 @@ func NewOperatorServiceHandler(svc OperatorServiceHandler, opts ...connect.Handl
 		OperatorServiceGetStatusProcedure,
 		svc.GetStatus,
 		connect.WithSchema(operatorServiceMethods.ByName("GetStatus")),
+		connect.WithHandlerOptions(opts...),
+	)
+	operatorServiceSetDrainingHandler := connect.NewUnaryHandlerSimple(
+		OperatorServiceSetDrainingProcedure,
+		svc.SetDraining,
+		connect.WithSchema(operatorServiceMethods.ByName("SetDraining")),
 		connect.WithHandlerOptions(opts...),
 	)
 	operatorServiceCreateTenantHandler := connect.NewUnaryHandlerSimple(
@@ -299,6 +328,8 @@ func NewOperatorServiceHandler(svc OperatorServiceHandler, opts ...connect.Handl
 		switch r.URL.Path {
 		case OperatorServiceGetStatusProcedure:
 			operatorServiceGetStatusHandler.ServeHTTP(w, r)
+		case OperatorServiceSetDrainingProcedure:
+			operatorServiceSetDrainingHandler.ServeHTTP(w, r)
 		case OperatorServiceCreateTenantProcedure:
 			operatorServiceCreateTenantHandler.ServeHTTP(w, r)
 		case OperatorServiceUpdateTenantProcedure:
@@ -324,6 +355,10 @@ type UnimplementedOperatorServiceHandler struct{}
 
 func (UnimplementedOperatorServiceHandler) GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("warmpool.v1.OperatorService.GetStatus is not implemented"))
+}
+
+func (UnimplementedOperatorServiceHandler) SetDraining(context.Context, *SetDrainingRequest) (*SetDrainingResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("warmpool.v1.OperatorService.SetDraining is not implemented"))
 }
 
 func (UnimplementedOperatorServiceHandler) CreateTenant(context.Context, *CreateTenantRequest) (*CreateTenantResponse, error) {

@@ -66,9 +66,13 @@ type GetStatusResponse struct {
 	// Whether every template has reached warm.min once.
 	Ready bool `protobuf:"varint,3,opt,name=ready,proto3" json:"ready,omitempty"`
 	// Those that the caller may use.
-	Templates     []*TemplateStatus `protobuf:"bytes,4,rep,name=templates,proto3" json:"templates,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Templates []*TemplateStatus `protobuf:"bytes,4,rep,name=templates,proto3" json:"templates,omitempty"`
+	// Whether the operator has stopped admission.
+	Draining bool `protobuf:"varint,10,opt,name=draining,proto3" json:"draining,omitempty"`
+	// For the operator: leases without a receipt yet, and acquires that may still become leases.
+	UnfinishedLeases uint32 `protobuf:"varint,11,opt,name=unfinished_leases,json=unfinishedLeases,proto3" json:"unfinished_leases,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *GetStatusResponse) Reset() {
@@ -129,6 +133,100 @@ func (x *GetStatusResponse) GetTemplates() []*TemplateStatus {
 	return nil
 }
 
+func (x *GetStatusResponse) GetDraining() bool {
+	if x != nil {
+		return x.Draining
+	}
+	return false
+}
+
+func (x *GetStatusResponse) GetUnfinishedLeases() uint32 {
+	if x != nil {
+		return x.UnfinishedLeases
+	}
+	return 0
+}
+
+type SetDrainingRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Draining      bool                   `protobuf:"varint,1,opt,name=draining,proto3" json:"draining,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetDrainingRequest) Reset() {
+	*x = SetDrainingRequest{}
+	mi := &file_warmpool_v1_operator_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetDrainingRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetDrainingRequest) ProtoMessage() {}
+
+func (x *SetDrainingRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_warmpool_v1_operator_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetDrainingRequest.ProtoReflect.Descriptor instead.
+func (*SetDrainingRequest) Descriptor() ([]byte, []int) {
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *SetDrainingRequest) GetDraining() bool {
+	if x != nil {
+		return x.Draining
+	}
+	return false
+}
+
+type SetDrainingResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetDrainingResponse) Reset() {
+	*x = SetDrainingResponse{}
+	mi := &file_warmpool_v1_operator_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetDrainingResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetDrainingResponse) ProtoMessage() {}
+
+func (x *SetDrainingResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_warmpool_v1_operator_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetDrainingResponse.ProtoReflect.Descriptor instead.
+func (*SetDrainingResponse) Descriptor() ([]byte, []int) {
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{3}
+}
+
 // TemplateStatus shows a tenant the fields up to `ready`, and the operator all.
 type TemplateStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -160,7 +258,7 @@ type TemplateStatus struct {
 
 func (x *TemplateStatus) Reset() {
 	*x = TemplateStatus{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[2]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -172,7 +270,7 @@ func (x *TemplateStatus) String() string {
 func (*TemplateStatus) ProtoMessage() {}
 
 func (x *TemplateStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[2]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -185,7 +283,7 @@ func (x *TemplateStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TemplateStatus.ProtoReflect.Descriptor instead.
 func (*TemplateStatus) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{2}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *TemplateStatus) GetName() string {
@@ -341,7 +439,7 @@ type InstanceStatus struct {
 
 func (x *InstanceStatus) Reset() {
 	*x = InstanceStatus{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[3]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -353,7 +451,7 @@ func (x *InstanceStatus) String() string {
 func (*InstanceStatus) ProtoMessage() {}
 
 func (x *InstanceStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[3]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -366,7 +464,7 @@ func (x *InstanceStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InstanceStatus.ProtoReflect.Descriptor instead.
 func (*InstanceStatus) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{3}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *InstanceStatus) GetId() string {
@@ -444,7 +542,7 @@ type Tenant struct {
 
 func (x *Tenant) Reset() {
 	*x = Tenant{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[4]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -456,7 +554,7 @@ func (x *Tenant) String() string {
 func (*Tenant) ProtoMessage() {}
 
 func (x *Tenant) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[4]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -469,7 +567,7 @@ func (x *Tenant) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Tenant.ProtoReflect.Descriptor instead.
 func (*Tenant) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{4}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Tenant) GetName() string {
@@ -533,7 +631,7 @@ type Key struct {
 
 func (x *Key) Reset() {
 	*x = Key{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[5]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -545,7 +643,7 @@ func (x *Key) String() string {
 func (*Key) ProtoMessage() {}
 
 func (x *Key) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[5]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -558,7 +656,7 @@ func (x *Key) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Key.ProtoReflect.Descriptor instead.
 func (*Key) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{5}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Key) GetId() string {
@@ -594,7 +692,7 @@ type CreateTenantRequest struct {
 
 func (x *CreateTenantRequest) Reset() {
 	*x = CreateTenantRequest{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[6]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -606,7 +704,7 @@ func (x *CreateTenantRequest) String() string {
 func (*CreateTenantRequest) ProtoMessage() {}
 
 func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[6]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -619,7 +717,7 @@ func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTenantRequest.ProtoReflect.Descriptor instead.
 func (*CreateTenantRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{6}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *CreateTenantRequest) GetName() string {
@@ -660,7 +758,7 @@ type CreateTenantResponse struct {
 
 func (x *CreateTenantResponse) Reset() {
 	*x = CreateTenantResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[7]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -672,7 +770,7 @@ func (x *CreateTenantResponse) String() string {
 func (*CreateTenantResponse) ProtoMessage() {}
 
 func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[7]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -685,7 +783,7 @@ func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTenantResponse.ProtoReflect.Descriptor instead.
 func (*CreateTenantResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{7}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *CreateTenantResponse) GetTenant() *Tenant {
@@ -715,7 +813,7 @@ type UpdateTenantRequest struct {
 
 func (x *UpdateTenantRequest) Reset() {
 	*x = UpdateTenantRequest{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[8]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -727,7 +825,7 @@ func (x *UpdateTenantRequest) String() string {
 func (*UpdateTenantRequest) ProtoMessage() {}
 
 func (x *UpdateTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[8]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -740,7 +838,7 @@ func (x *UpdateTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateTenantRequest.ProtoReflect.Descriptor instead.
 func (*UpdateTenantRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{8}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *UpdateTenantRequest) GetName() string {
@@ -780,7 +878,7 @@ type UpdateTenantResponse struct {
 
 func (x *UpdateTenantResponse) Reset() {
 	*x = UpdateTenantResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[9]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -792,7 +890,7 @@ func (x *UpdateTenantResponse) String() string {
 func (*UpdateTenantResponse) ProtoMessage() {}
 
 func (x *UpdateTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[9]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -805,7 +903,7 @@ func (x *UpdateTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateTenantResponse.ProtoReflect.Descriptor instead.
 func (*UpdateTenantResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{9}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *UpdateTenantResponse) GetTenant() *Tenant {
@@ -823,7 +921,7 @@ type ListTenantsRequest struct {
 
 func (x *ListTenantsRequest) Reset() {
 	*x = ListTenantsRequest{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[10]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -835,7 +933,7 @@ func (x *ListTenantsRequest) String() string {
 func (*ListTenantsRequest) ProtoMessage() {}
 
 func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[10]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -848,7 +946,7 @@ func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsRequest.ProtoReflect.Descriptor instead.
 func (*ListTenantsRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{10}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{12}
 }
 
 type ListTenantsResponse struct {
@@ -860,7 +958,7 @@ type ListTenantsResponse struct {
 
 func (x *ListTenantsResponse) Reset() {
 	*x = ListTenantsResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[11]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -872,7 +970,7 @@ func (x *ListTenantsResponse) String() string {
 func (*ListTenantsResponse) ProtoMessage() {}
 
 func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[11]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -885,7 +983,7 @@ func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsResponse.ProtoReflect.Descriptor instead.
 func (*ListTenantsResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{11}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ListTenantsResponse) GetTenants() []*Tenant {
@@ -906,7 +1004,7 @@ type RotateKeyRequest struct {
 
 func (x *RotateKeyRequest) Reset() {
 	*x = RotateKeyRequest{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[12]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -918,7 +1016,7 @@ func (x *RotateKeyRequest) String() string {
 func (*RotateKeyRequest) ProtoMessage() {}
 
 func (x *RotateKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[12]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -931,7 +1029,7 @@ func (x *RotateKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RotateKeyRequest.ProtoReflect.Descriptor instead.
 func (*RotateKeyRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{12}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *RotateKeyRequest) GetTenant() string {
@@ -958,7 +1056,7 @@ type RotateKeyResponse struct {
 
 func (x *RotateKeyResponse) Reset() {
 	*x = RotateKeyResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[13]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -970,7 +1068,7 @@ func (x *RotateKeyResponse) String() string {
 func (*RotateKeyResponse) ProtoMessage() {}
 
 func (x *RotateKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[13]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -983,7 +1081,7 @@ func (x *RotateKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RotateKeyResponse.ProtoReflect.Descriptor instead.
 func (*RotateKeyResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{13}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *RotateKeyResponse) GetTenant() *Tenant {
@@ -1009,7 +1107,7 @@ type RevokeKeyRequest struct {
 
 func (x *RevokeKeyRequest) Reset() {
 	*x = RevokeKeyRequest{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[14]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1021,7 +1119,7 @@ func (x *RevokeKeyRequest) String() string {
 func (*RevokeKeyRequest) ProtoMessage() {}
 
 func (x *RevokeKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[14]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1034,7 +1132,7 @@ func (x *RevokeKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeKeyRequest.ProtoReflect.Descriptor instead.
 func (*RevokeKeyRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{14}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *RevokeKeyRequest) GetKeyId() string {
@@ -1053,7 +1151,7 @@ type RevokeKeyResponse struct {
 
 func (x *RevokeKeyResponse) Reset() {
 	*x = RevokeKeyResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[15]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1065,7 +1163,7 @@ func (x *RevokeKeyResponse) String() string {
 func (*RevokeKeyResponse) ProtoMessage() {}
 
 func (x *RevokeKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[15]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1078,7 +1176,7 @@ func (x *RevokeKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeKeyResponse.ProtoReflect.Descriptor instead.
 func (*RevokeKeyResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{15}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *RevokeKeyResponse) GetTenant() *Tenant {
@@ -1101,7 +1199,7 @@ type GetUsageRequest struct {
 
 func (x *GetUsageRequest) Reset() {
 	*x = GetUsageRequest{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[16]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1113,7 +1211,7 @@ func (x *GetUsageRequest) String() string {
 func (*GetUsageRequest) ProtoMessage() {}
 
 func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[16]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1126,7 +1224,7 @@ func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageRequest.ProtoReflect.Descriptor instead.
 func (*GetUsageRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{16}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *GetUsageRequest) GetTenant() string {
@@ -1159,7 +1257,7 @@ type GetUsageResponse struct {
 
 func (x *GetUsageResponse) Reset() {
 	*x = GetUsageResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[17]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1171,7 +1269,7 @@ func (x *GetUsageResponse) String() string {
 func (*GetUsageResponse) ProtoMessage() {}
 
 func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[17]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1184,7 +1282,7 @@ func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageResponse.ProtoReflect.Descriptor instead.
 func (*GetUsageResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{17}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *GetUsageResponse) GetUsage() []*Usage {
@@ -1207,7 +1305,7 @@ type Usage struct {
 
 func (x *Usage) Reset() {
 	*x = Usage{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[18]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1219,7 +1317,7 @@ func (x *Usage) String() string {
 func (*Usage) ProtoMessage() {}
 
 func (x *Usage) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[18]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1232,7 +1330,7 @@ func (x *Usage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Usage.ProtoReflect.Descriptor instead.
 func (*Usage) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{18}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Usage) GetTenant() string {
@@ -1282,7 +1380,7 @@ type ListAuditRequest struct {
 
 func (x *ListAuditRequest) Reset() {
 	*x = ListAuditRequest{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[19]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1294,7 +1392,7 @@ func (x *ListAuditRequest) String() string {
 func (*ListAuditRequest) ProtoMessage() {}
 
 func (x *ListAuditRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[19]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1307,7 +1405,7 @@ func (x *ListAuditRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAuditRequest.ProtoReflect.Descriptor instead.
 func (*ListAuditRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{19}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ListAuditRequest) GetTenant() string {
@@ -1341,7 +1439,7 @@ type ListAuditResponse struct {
 
 func (x *ListAuditResponse) Reset() {
 	*x = ListAuditResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[20]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1353,7 +1451,7 @@ func (x *ListAuditResponse) String() string {
 func (*ListAuditResponse) ProtoMessage() {}
 
 func (x *ListAuditResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[20]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1366,7 +1464,7 @@ func (x *ListAuditResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAuditResponse.ProtoReflect.Descriptor instead.
 func (*ListAuditResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{20}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ListAuditResponse) GetEvents() []*AuditEvent {
@@ -1400,7 +1498,7 @@ type AuditEvent struct {
 
 func (x *AuditEvent) Reset() {
 	*x = AuditEvent{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[21]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1412,7 +1510,7 @@ func (x *AuditEvent) String() string {
 func (*AuditEvent) ProtoMessage() {}
 
 func (x *AuditEvent) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[21]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1425,7 +1523,7 @@ func (x *AuditEvent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuditEvent.ProtoReflect.Descriptor instead.
 func (*AuditEvent) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{21}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *AuditEvent) GetTime() *timestamppb.Timestamp {
@@ -1475,12 +1573,18 @@ var File_warmpool_v1_operator_proto protoreflect.FileDescriptor
 const file_warmpool_v1_operator_proto_rawDesc = "" +
 	"\n" +
 	"\x1awarmpool/v1/operator.proto\x12\vwarmpool.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n" +
-	"\x10GetStatusRequest\"\xad\x01\n" +
+	"\x10GetStatusRequest\"\xf6\x01\n" +
 	"\x11GetStatusResponse\x12+\n" +
 	"\x06tenant\x18\x01 \x01(\v2\x13.warmpool.v1.TenantR\x06tenant\x12\x1a\n" +
 	"\boperator\x18\x02 \x01(\bR\boperator\x12\x14\n" +
 	"\x05ready\x18\x03 \x01(\bR\x05ready\x129\n" +
-	"\ttemplates\x18\x04 \x03(\v2\x1b.warmpool.v1.TemplateStatusR\ttemplates\"\xb5\x04\n" +
+	"\ttemplates\x18\x04 \x03(\v2\x1b.warmpool.v1.TemplateStatusR\ttemplates\x12\x1a\n" +
+	"\bdraining\x18\n" +
+	" \x01(\bR\bdraining\x12+\n" +
+	"\x11unfinished_leases\x18\v \x01(\rR\x10unfinishedLeases\"0\n" +
+	"\x12SetDrainingRequest\x12\x1a\n" +
+	"\bdraining\x18\x01 \x01(\bR\bdraining\"\x15\n" +
+	"\x13SetDrainingResponse\"\xb5\x04\n" +
 	"\x0eTemplateStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x12\x16\n" +
@@ -1587,9 +1691,10 @@ const file_warmpool_v1_operator_proto_rawDesc = "" +
 	"\x06tenant\x18\x03 \x01(\tR\x06tenant\x12\x15\n" +
 	"\x06key_id\x18\x04 \x01(\tR\x05keyId\x12\x14\n" +
 	"\x05lease\x18\x05 \x01(\tR\x05lease\x12\x16\n" +
-	"\x06detail\x18\x06 \x01(\tR\x06detail2\x86\x05\n" +
+	"\x06detail\x18\x06 \x01(\tR\x06detail2\xd8\x05\n" +
 	"\x0fOperatorService\x12J\n" +
-	"\tGetStatus\x12\x1d.warmpool.v1.GetStatusRequest\x1a\x1e.warmpool.v1.GetStatusResponse\x12S\n" +
+	"\tGetStatus\x12\x1d.warmpool.v1.GetStatusRequest\x1a\x1e.warmpool.v1.GetStatusResponse\x12P\n" +
+	"\vSetDraining\x12\x1f.warmpool.v1.SetDrainingRequest\x1a .warmpool.v1.SetDrainingResponse\x12S\n" +
 	"\fCreateTenant\x12 .warmpool.v1.CreateTenantRequest\x1a!.warmpool.v1.CreateTenantResponse\x12S\n" +
 	"\fUpdateTenant\x12 .warmpool.v1.UpdateTenantRequest\x1a!.warmpool.v1.UpdateTenantResponse\x12P\n" +
 	"\vListTenants\x12\x1f.warmpool.v1.ListTenantsRequest\x1a .warmpool.v1.ListTenantsResponse\x12J\n" +
@@ -1610,68 +1715,72 @@ func file_warmpool_v1_operator_proto_rawDescGZIP() []byte {
 	return file_warmpool_v1_operator_proto_rawDescData
 }
 
-var file_warmpool_v1_operator_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
+var file_warmpool_v1_operator_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
 var file_warmpool_v1_operator_proto_goTypes = []any{
 	(*GetStatusRequest)(nil),      // 0: warmpool.v1.GetStatusRequest
 	(*GetStatusResponse)(nil),     // 1: warmpool.v1.GetStatusResponse
-	(*TemplateStatus)(nil),        // 2: warmpool.v1.TemplateStatus
-	(*InstanceStatus)(nil),        // 3: warmpool.v1.InstanceStatus
-	(*Tenant)(nil),                // 4: warmpool.v1.Tenant
-	(*Key)(nil),                   // 5: warmpool.v1.Key
-	(*CreateTenantRequest)(nil),   // 6: warmpool.v1.CreateTenantRequest
-	(*CreateTenantResponse)(nil),  // 7: warmpool.v1.CreateTenantResponse
-	(*UpdateTenantRequest)(nil),   // 8: warmpool.v1.UpdateTenantRequest
-	(*UpdateTenantResponse)(nil),  // 9: warmpool.v1.UpdateTenantResponse
-	(*ListTenantsRequest)(nil),    // 10: warmpool.v1.ListTenantsRequest
-	(*ListTenantsResponse)(nil),   // 11: warmpool.v1.ListTenantsResponse
-	(*RotateKeyRequest)(nil),      // 12: warmpool.v1.RotateKeyRequest
-	(*RotateKeyResponse)(nil),     // 13: warmpool.v1.RotateKeyResponse
-	(*RevokeKeyRequest)(nil),      // 14: warmpool.v1.RevokeKeyRequest
-	(*RevokeKeyResponse)(nil),     // 15: warmpool.v1.RevokeKeyResponse
-	(*GetUsageRequest)(nil),       // 16: warmpool.v1.GetUsageRequest
-	(*GetUsageResponse)(nil),      // 17: warmpool.v1.GetUsageResponse
-	(*Usage)(nil),                 // 18: warmpool.v1.Usage
-	(*ListAuditRequest)(nil),      // 19: warmpool.v1.ListAuditRequest
-	(*ListAuditResponse)(nil),     // 20: warmpool.v1.ListAuditResponse
-	(*AuditEvent)(nil),            // 21: warmpool.v1.AuditEvent
-	(*timestamppb.Timestamp)(nil), // 22: google.protobuf.Timestamp
+	(*SetDrainingRequest)(nil),    // 2: warmpool.v1.SetDrainingRequest
+	(*SetDrainingResponse)(nil),   // 3: warmpool.v1.SetDrainingResponse
+	(*TemplateStatus)(nil),        // 4: warmpool.v1.TemplateStatus
+	(*InstanceStatus)(nil),        // 5: warmpool.v1.InstanceStatus
+	(*Tenant)(nil),                // 6: warmpool.v1.Tenant
+	(*Key)(nil),                   // 7: warmpool.v1.Key
+	(*CreateTenantRequest)(nil),   // 8: warmpool.v1.CreateTenantRequest
+	(*CreateTenantResponse)(nil),  // 9: warmpool.v1.CreateTenantResponse
+	(*UpdateTenantRequest)(nil),   // 10: warmpool.v1.UpdateTenantRequest
+	(*UpdateTenantResponse)(nil),  // 11: warmpool.v1.UpdateTenantResponse
+	(*ListTenantsRequest)(nil),    // 12: warmpool.v1.ListTenantsRequest
+	(*ListTenantsResponse)(nil),   // 13: warmpool.v1.ListTenantsResponse
+	(*RotateKeyRequest)(nil),      // 14: warmpool.v1.RotateKeyRequest
+	(*RotateKeyResponse)(nil),     // 15: warmpool.v1.RotateKeyResponse
+	(*RevokeKeyRequest)(nil),      // 16: warmpool.v1.RevokeKeyRequest
+	(*RevokeKeyResponse)(nil),     // 17: warmpool.v1.RevokeKeyResponse
+	(*GetUsageRequest)(nil),       // 18: warmpool.v1.GetUsageRequest
+	(*GetUsageResponse)(nil),      // 19: warmpool.v1.GetUsageResponse
+	(*Usage)(nil),                 // 20: warmpool.v1.Usage
+	(*ListAuditRequest)(nil),      // 21: warmpool.v1.ListAuditRequest
+	(*ListAuditResponse)(nil),     // 22: warmpool.v1.ListAuditResponse
+	(*AuditEvent)(nil),            // 23: warmpool.v1.AuditEvent
+	(*timestamppb.Timestamp)(nil), // 24: google.protobuf.Timestamp
 }
 var file_warmpool_v1_operator_proto_depIdxs = []int32{
-	4,  // 0: warmpool.v1.GetStatusResponse.tenant:type_name -> warmpool.v1.Tenant
-	2,  // 1: warmpool.v1.GetStatusResponse.templates:type_name -> warmpool.v1.TemplateStatus
-	22, // 2: warmpool.v1.TemplateStatus.retry_at:type_name -> google.protobuf.Timestamp
-	3,  // 3: warmpool.v1.TemplateStatus.instances:type_name -> warmpool.v1.InstanceStatus
-	22, // 4: warmpool.v1.InstanceStatus.since:type_name -> google.protobuf.Timestamp
-	22, // 5: warmpool.v1.Tenant.created_at:type_name -> google.protobuf.Timestamp
-	5,  // 6: warmpool.v1.Tenant.keys:type_name -> warmpool.v1.Key
-	22, // 7: warmpool.v1.Key.created_at:type_name -> google.protobuf.Timestamp
-	22, // 8: warmpool.v1.Key.expires_at:type_name -> google.protobuf.Timestamp
-	4,  // 9: warmpool.v1.CreateTenantResponse.tenant:type_name -> warmpool.v1.Tenant
-	4,  // 10: warmpool.v1.UpdateTenantResponse.tenant:type_name -> warmpool.v1.Tenant
-	4,  // 11: warmpool.v1.ListTenantsResponse.tenants:type_name -> warmpool.v1.Tenant
-	4,  // 12: warmpool.v1.RotateKeyResponse.tenant:type_name -> warmpool.v1.Tenant
-	4,  // 13: warmpool.v1.RevokeKeyResponse.tenant:type_name -> warmpool.v1.Tenant
-	18, // 14: warmpool.v1.GetUsageResponse.usage:type_name -> warmpool.v1.Usage
-	21, // 15: warmpool.v1.ListAuditResponse.events:type_name -> warmpool.v1.AuditEvent
-	22, // 16: warmpool.v1.AuditEvent.time:type_name -> google.protobuf.Timestamp
+	6,  // 0: warmpool.v1.GetStatusResponse.tenant:type_name -> warmpool.v1.Tenant
+	4,  // 1: warmpool.v1.GetStatusResponse.templates:type_name -> warmpool.v1.TemplateStatus
+	24, // 2: warmpool.v1.TemplateStatus.retry_at:type_name -> google.protobuf.Timestamp
+	5,  // 3: warmpool.v1.TemplateStatus.instances:type_name -> warmpool.v1.InstanceStatus
+	24, // 4: warmpool.v1.InstanceStatus.since:type_name -> google.protobuf.Timestamp
+	24, // 5: warmpool.v1.Tenant.created_at:type_name -> google.protobuf.Timestamp
+	7,  // 6: warmpool.v1.Tenant.keys:type_name -> warmpool.v1.Key
+	24, // 7: warmpool.v1.Key.created_at:type_name -> google.protobuf.Timestamp
+	24, // 8: warmpool.v1.Key.expires_at:type_name -> google.protobuf.Timestamp
+	6,  // 9: warmpool.v1.CreateTenantResponse.tenant:type_name -> warmpool.v1.Tenant
+	6,  // 10: warmpool.v1.UpdateTenantResponse.tenant:type_name -> warmpool.v1.Tenant
+	6,  // 11: warmpool.v1.ListTenantsResponse.tenants:type_name -> warmpool.v1.Tenant
+	6,  // 12: warmpool.v1.RotateKeyResponse.tenant:type_name -> warmpool.v1.Tenant
+	6,  // 13: warmpool.v1.RevokeKeyResponse.tenant:type_name -> warmpool.v1.Tenant
+	20, // 14: warmpool.v1.GetUsageResponse.usage:type_name -> warmpool.v1.Usage
+	23, // 15: warmpool.v1.ListAuditResponse.events:type_name -> warmpool.v1.AuditEvent
+	24, // 16: warmpool.v1.AuditEvent.time:type_name -> google.protobuf.Timestamp
 	0,  // 17: warmpool.v1.OperatorService.GetStatus:input_type -> warmpool.v1.GetStatusRequest
-	6,  // 18: warmpool.v1.OperatorService.CreateTenant:input_type -> warmpool.v1.CreateTenantRequest
-	8,  // 19: warmpool.v1.OperatorService.UpdateTenant:input_type -> warmpool.v1.UpdateTenantRequest
-	10, // 20: warmpool.v1.OperatorService.ListTenants:input_type -> warmpool.v1.ListTenantsRequest
-	12, // 21: warmpool.v1.OperatorService.RotateKey:input_type -> warmpool.v1.RotateKeyRequest
-	14, // 22: warmpool.v1.OperatorService.RevokeKey:input_type -> warmpool.v1.RevokeKeyRequest
-	16, // 23: warmpool.v1.OperatorService.GetUsage:input_type -> warmpool.v1.GetUsageRequest
-	19, // 24: warmpool.v1.OperatorService.ListAudit:input_type -> warmpool.v1.ListAuditRequest
-	1,  // 25: warmpool.v1.OperatorService.GetStatus:output_type -> warmpool.v1.GetStatusResponse
-	7,  // 26: warmpool.v1.OperatorService.CreateTenant:output_type -> warmpool.v1.CreateTenantResponse
-	9,  // 27: warmpool.v1.OperatorService.UpdateTenant:output_type -> warmpool.v1.UpdateTenantResponse
-	11, // 28: warmpool.v1.OperatorService.ListTenants:output_type -> warmpool.v1.ListTenantsResponse
-	13, // 29: warmpool.v1.OperatorService.RotateKey:output_type -> warmpool.v1.RotateKeyResponse
-	15, // 30: warmpool.v1.OperatorService.RevokeKey:output_type -> warmpool.v1.RevokeKeyResponse
-	17, // 31: warmpool.v1.OperatorService.GetUsage:output_type -> warmpool.v1.GetUsageResponse
-	20, // 32: warmpool.v1.OperatorService.ListAudit:output_type -> warmpool.v1.ListAuditResponse
-	25, // [25:33] is the sub-list for method output_type
-	17, // [17:25] is the sub-list for method input_type
+	2,  // 18: warmpool.v1.OperatorService.SetDraining:input_type -> warmpool.v1.SetDrainingRequest
+	8,  // 19: warmpool.v1.OperatorService.CreateTenant:input_type -> warmpool.v1.CreateTenantRequest
+	10, // 20: warmpool.v1.OperatorService.UpdateTenant:input_type -> warmpool.v1.UpdateTenantRequest
+	12, // 21: warmpool.v1.OperatorService.ListTenants:input_type -> warmpool.v1.ListTenantsRequest
+	14, // 22: warmpool.v1.OperatorService.RotateKey:input_type -> warmpool.v1.RotateKeyRequest
+	16, // 23: warmpool.v1.OperatorService.RevokeKey:input_type -> warmpool.v1.RevokeKeyRequest
+	18, // 24: warmpool.v1.OperatorService.GetUsage:input_type -> warmpool.v1.GetUsageRequest
+	21, // 25: warmpool.v1.OperatorService.ListAudit:input_type -> warmpool.v1.ListAuditRequest
+	1,  // 26: warmpool.v1.OperatorService.GetStatus:output_type -> warmpool.v1.GetStatusResponse
+	3,  // 27: warmpool.v1.OperatorService.SetDraining:output_type -> warmpool.v1.SetDrainingResponse
+	9,  // 28: warmpool.v1.OperatorService.CreateTenant:output_type -> warmpool.v1.CreateTenantResponse
+	11, // 29: warmpool.v1.OperatorService.UpdateTenant:output_type -> warmpool.v1.UpdateTenantResponse
+	13, // 30: warmpool.v1.OperatorService.ListTenants:output_type -> warmpool.v1.ListTenantsResponse
+	15, // 31: warmpool.v1.OperatorService.RotateKey:output_type -> warmpool.v1.RotateKeyResponse
+	17, // 32: warmpool.v1.OperatorService.RevokeKey:output_type -> warmpool.v1.RevokeKeyResponse
+	19, // 33: warmpool.v1.OperatorService.GetUsage:output_type -> warmpool.v1.GetUsageResponse
+	22, // 34: warmpool.v1.OperatorService.ListAudit:output_type -> warmpool.v1.ListAuditResponse
+	26, // [26:35] is the sub-list for method output_type
+	17, // [17:26] is the sub-list for method input_type
 	17, // [17:17] is the sub-list for extension type_name
 	17, // [17:17] is the sub-list for extension extendee
 	0,  // [0:17] is the sub-list for field type_name
@@ -1682,14 +1791,14 @@ func file_warmpool_v1_operator_proto_init() {
 	if File_warmpool_v1_operator_proto != nil {
 		return
 	}
-	file_warmpool_v1_operator_proto_msgTypes[8].OneofWrappers = []any{}
+	file_warmpool_v1_operator_proto_msgTypes[10].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_warmpool_v1_operator_proto_rawDesc), len(file_warmpool_v1_operator_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   22,
+			NumMessages:   24,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

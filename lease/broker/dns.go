@@ -69,6 +69,7 @@ func (g *Grant) lookUp(ctx context.Context, typed string) (netip.Addr, error) {
 	if err != nil {
 		return netip.Addr{}, err
 	}
+	n.announced.Do(g.changed)
 	if n.listening.Load() {
 		return n.addr, nil
 	}

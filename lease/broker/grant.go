@@ -40,6 +40,8 @@ type Lease struct {
 	Until time.Time
 	// Env is the template's and the lease's variables, where some may name roots that must stay trusted.
 	Env []string
+	// Changed, if set, is called when the guest has changed the grant's State, and before it can act on that.
+	Changed func()
 }
 
 // Grant is one lease's authority. It is safe for concurrent use.
@@ -64,9 +66,11 @@ type Grant struct {
 	flows       map[*flow]struct{}
 	names       []*name
 	uploaded    map[string]int64
-	issued      map[string]issuedToken
-	denials     []Denial
-	denied      int
+	// reserved is ahead of uploaded, and is what a restart counts as used.
+	reserved map[string]int64
+	issued   map[string]issuedToken
+	denials  []Denial
+	denied   int
 }
 
 // name is a host that the lease has used, and where the guest finds it.
@@ -77,6 +81,8 @@ type name struct {
 	wild bool
 	// listening is set once the agent relays the host's ports.
 	listening atomic.Bool
+	// announced is done before the guest first hears addr.
+	announced sync.Once
 }
 
 func (b *Broker) newGrant(conn *guest.Conn, lease Lease) *Grant {
@@ -85,7 +91,7 @@ func (b *Broker) newGrant(conn *guest.Conn, lease Lease) *Grant {
 		broker: b, conn: conn, lease: lease, policy: lease.Policy, store: trust.ForLease,
 		id: id, token: tokenPrefix + id + "_" + rand.Text(),
 		dials: rate.NewLimiter(dialsPerSecond, 2*dialsPerSecond), logs: rate.NewLimiter(logsPerSecond, logBurst),
-		flows: map[*flow]struct{}{}, uploaded: map[string]int64{}, issued: map[string]issuedToken{},
+		flows: map[*flow]struct{}{}, uploaded: map[string]int64{}, reserved: map[string]int64{}, issued: map[string]issuedToken{},
 	}
 }
 
@@ -162,8 +168,9 @@ func (g *Grant) Install(ctx context.Context) error {
 		return fmt.Errorf("install the broker's certificate: %w", err)
 	}
 	g.mu.Lock()
-	defer g.mu.Unlock()
 	g.authorities = authorities
+	g.mu.Unlock()
+	g.changed()
 	return nil
 }
 

@@ -26,15 +26,7 @@ func (g *Grant) meter(rule policy.Rule, r *http.Request) (*meteredBody, error) {
 			size += int64(len(name) + len(value))
 		}
 	}
-	charge := func(bytes int64) bool {
-		g.mu.Lock()
-		defer g.mu.Unlock()
-		fits := bytes <= rule.MaxUpload-g.uploaded[rule.Meter]
-		if fits {
-			g.uploaded[rule.Meter] += bytes
-		}
-		return fits
-	}
+	charge := func(bytes int64) bool { return g.charge(rule, bytes) }
 	if r.ContentLength < 0 {
 		body.charge = charge
 	}

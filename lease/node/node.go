@@ -30,6 +30,7 @@ import (
 	"github.com/warmpool/warmpool/lease/store"
 	"github.com/warmpool/warmpool/lease/tenant"
 	"github.com/warmpool/warmpool/pool"
+	"github.com/warmpool/warmpool/pool/driver"
 	"github.com/warmpool/warmpool/pool/sizing"
 	"github.com/warmpool/warmpool/proofs"
 	"github.com/warmpool/warmpool/proofs/receipt"
@@ -58,8 +59,10 @@ const (
 type Config struct {
 	StateDir  string
 	Templates []Template
-	Host      sizing.Host
-	Owners    map[receipt.Name]string
+	// Drivers opens the driver of a leased instance that no template has any more.
+	Drivers func(ctx context.Context, name string) (driver.Driver, error)
+	Host    sizing.Host
+	Owners  map[receipt.Name]string
 	// Broker gets its StateDir, Logger and Registerer from the node.
 	Broker broker.Config
 	// Outputs is a folder in StateDir unless it says otherwise.
@@ -97,7 +100,7 @@ type Node struct {
 	catalog    atomic.Pointer[map[string]*service.Template]
 }
 
-// Start locks the state folder, clears away what a dead service left there,
+// Start locks the state folder, adopts the last service's leases, removes all else that it left,
 // and starts building the templates. ctx bounds only the start. The node must be closed.
 func Start(ctx context.Context, config Config) (*Node, error) {
 	config.Logger = cmp.Or(config.Logger, slog.New(slog.DiscardHandler))
@@ -124,12 +127,13 @@ func (n *Node) assemble(ctx context.Context) (err error) {
 		return err
 	}
 	n.undo = append(n.undo, lock.Close)
-	leftovers, err := sweep(ctx, n.path(InstancesDir), c.Logger)
-	if err != nil {
-		return err
+	// Listed before any lease is adopted, whose release then waits for its template.
+	for _, t := range c.Templates {
+		n.builderOf(t).update(func(*service.Template) {})
 	}
 	parts := service.Config{
-		Templates: n.templates, Leftovers: leftovers.evidence, OutputHold: cmp.Or(c.OutputHold, DefaultOutputHold),
+		Estate: &estate{runDir: n.path(InstancesDir), log: c.Logger, drivers: n.driver}, Resumed: work.Resume, DiskFull: n.diskFull,
+		Templates: n.templates, OutputHold: cmp.Or(c.OutputHold, DefaultOutputHold),
 		MaxOutputBytes: cmp.Or(c.MaxOutputBytes, DefaultMaxOutputBytes), MaxRecordBytes: cmp.Or(c.MaxRecordBytes, DefaultMaxRecordBytes),
 		Clock: c.Clock, Logger: c.Logger, Tracer: c.Tracer, Registerer: c.Registerer,
 	}
@@ -139,7 +143,7 @@ func (n *Node) assemble(ctx context.Context) (err error) {
 	if err := n.openPool(); err != nil {
 		return err
 	}
-	parts.Pool, parts.Broker = n.pool, n.broker
+	parts.Pool, parts.Broker, parts.Ladder = n.pool, n.broker, n.ladder(nil)
 	if n.service, err = service.New(ctx, parts); err != nil {
 		return err
 	}
@@ -255,7 +259,18 @@ func (n *Node) WaitReady(ctx context.Context) error {
 
 // Close ends every lease with its receipt, destroys every instance and unlocks
 // the state folder. ctx bounds only the wait for outputs. It may be repeated.
-func (n *Node) Close(ctx context.Context) error {
+func (n *Node) Close(ctx context.Context) error { return n.end(ctx, n.service.Close) }
+
+// Quiesce refuses new leases and lets none expire, while calls go on. Leave comes next.
+func (n *Node) Quiesce() { n.service.Quiesce() }
+
+// Leave is Close, except that leases and their machines run on, for the next node on this state folder.
+func (n *Node) Leave(ctx context.Context) error { return n.end(ctx, n.service.Leave) }
+
+// Refusal is why the node admits no new lease, or empty.
+func (n *Node) Refusal() string { return n.service.Refusal() }
+
+func (n *Node) end(ctx context.Context, endService func(context.Context)) error {
 	n.reloading.Lock()
 	defer n.reloading.Unlock()
 	if n.builders == nil {
@@ -265,6 +280,6 @@ func (n *Node) Close(ctx context.Context) error {
 		b.stop()
 	}
 	n.builders = nil
-	n.service.Close(ctx)
+	endService(ctx)
 	return n.unwind()
 }

@@ -21,6 +21,7 @@ import (
 	"github.com/warmpool/warmpool/lease/node"
 	"github.com/warmpool/warmpool/lease/service/servicetest"
 	"github.com/warmpool/warmpool/pool/driver"
+	"github.com/warmpool/warmpool/pool/driver/process"
 	"github.com/warmpool/warmpool/proofs/receipt"
 )
 
@@ -112,7 +113,7 @@ func TestClosingEndsLeasesWithReceiptsAndOutputsAndLeavesNothing(t *testing.T) {
 	}
 }
 
-func TestAfterSIGKILLLeasesEndAsLostAndTheirMachinesAreRemoved(t *testing.T) {
+func TestALeaseWhoseMachineDiedWithItsServiceEndsAsLost(t *testing.T) {
 	request := &api.AcquireRequest{IdempotencyKey: "job", Outputs: []string{"/out"}}
 	if dir := os.Getenv("NODE_TEST_VICTIM"); dir != "" {
 		s := servicetest.Start(t, func(c *node.Config) { c.StateDir, c.Templates[0].Pool.WarmMax = dir, 1 })
@@ -131,6 +132,7 @@ func TestAfterSIGKILLLeasesEndAsLostAndTheirMachinesAreRemoved(t *testing.T) {
 	must(fmt.Fscanln(output, &id, &pid))
 	must(0, victim.Process.Kill())
 	_ = victim.Wait()
+	must(0, process.KillRecorded(t.Context(), must(filepath.Glob(filepath.Join(dir, node.InstancesDir, "*")))[0]))
 
 	s := servicetest.Start(t, in(dir))
 	r := verified(t, s, id)

@@ -83,7 +83,7 @@ func (n *Node) builderOf(t Template) *builder {
 	name := t.Build.Name
 	if n.builders[name] == nil {
 		tried := make(chan struct{})
-		n.builders[name] = &builder{node: n, name: name, tried: tried, settle: sync.OnceFunc(func() { close(tried) })}
+		n.builders[name] = &builder{node: n, name: name, stop: func() {}, tried: tried, settle: sync.OnceFunc(func() { close(tried) })}
 	}
 	return n.builders[name]
 }
@@ -144,12 +144,16 @@ func (b *builder) build(ctx context.Context, t Template) error {
 	if b.built != nil && sameInstances(b.built, built) {
 		return errors.Join(built.Close(), n.pool.Set(t.Pool, b.ladder))
 	}
-	ladder := reset.New(reset.Config{Template: built, Prover: n.prover, Logger: n.config.Logger, Tracer: n.config.Tracer, Metrics: n.ladders})
+	ladder := reset.New(n.ladder(built))
 	if err := n.pool.Set(t.Pool, ladder); err != nil {
 		return errors.Join(err, ladder.Close())
 	}
 	b.built, b.ladder = built, ladder
 	return nil
+}
+
+func (n *Node) ladder(t *template.Template) reset.Config {
+	return reset.Config{Template: t, Prover: n.prover, Logger: n.config.Logger, Tracer: n.config.Tracer, Metrics: n.ladders}
 }
 
 // sameInstances reports whether the instances of a would do for b, so that a reload need not replace them.

@@ -179,6 +179,11 @@ func (a *acquisition) allocate(ctx context.Context) (_ *api.Lease, err error) {
 	if template == nil {
 		return nil, a.unknownTemplate()
 	}
+	done, err := a.admit()
+	if err != nil {
+		return nil, err
+	}
+	defer done()
 	free, err := a.config.Tenants.Admit(a.who.tenant, a.template)
 	if err != nil {
 		return nil, err
@@ -267,6 +272,9 @@ func (a *acquisition) record(ctx context.Context, claim *reset.Claim) (*Live, er
 	terms.ID, terms.Tenant, terms.Subject, terms.Template = live.id, a.who.tenant, a.request.GetSubject(), a.template
 	live.env = environ(a.request.GetEnv())
 	terms.RunID, terms.Until, terms.Env = a.request.GetRunId(), now.Add(a.limits.Authority), slices.Concat(instance.Template.Cell.Env, live.env)
+	terms.Changed = live.saveOrLog
+	live.saving.Lock()
+	defer live.saving.Unlock()
 	var err error
 	if live.grant, err = a.config.Broker.Open(instance.Guest, terms); err != nil {
 		return nil, refusedByBroker(err)
@@ -285,7 +293,10 @@ func (a *acquisition) record(ctx context.Context, claim *reset.Claim) (*Live, er
 	}
 	live.limits, live.acquired, live.expires, live.lastActive = a.limits, now, now.Add(a.limits.TTL), now
 	live.record = store.Record{Lease: lease, IdempotencyKey: a.request.GetIdempotencyKey(), RequestMAC: a.requestMAC, SeenAt: now}
-	if err := a.config.Store.Create(ctx, live.record, live.event("lease.acquire", a.who.keyID, "template="+a.template)); err != nil {
+	if err = live.remember(); err == nil {
+		err = a.config.Store.Create(ctx, live.current(), live.event("lease.acquire", a.who.keyID, "template="+a.template))
+	}
+	if err != nil {
 		live.grant.Revoke()
 		return nil, a.unrecorded(ctx, err)
 	}

@@ -134,17 +134,15 @@ func (l *Live) tighten(rules []policy.Rule, keyID string) error {
 	}
 	before, now := history[len(history)-1], egressOf(l.grant.Terms(), l.service.clock.Now())
 	if now.GetVersion() == before.GetVersion() {
-		return nil
+		// It may be the repeat of one that was not recorded.
+		return l.saveChange(nil)
 	}
 	l.edit(func(lease *api.Lease) { lease.Contract.Egress = append(lease.Contract.Egress, now) })
-	// The receipt will have it even if this write fails.
-	if err := l.save(l.event("lease.tighten", keyID, "version="+now.GetVersion())); err != nil {
-		l.service.recordFailed(l.traced, err)
-	}
+	err := l.saveChange(l.event("lease.tighten", keyID, "version="+now.GetVersion()))
 	if slices.ContainsFunc(now.GetTlsOpened(), func(host string) bool { return !slices.Contains(before.GetTlsOpened(), host) }) {
 		l.trustBroker()
 	}
-	return nil
+	return err
 }
 
 // trustBroker has later commands trust the broker for hosts whose TLS it did not open before.
@@ -174,8 +172,8 @@ func (s *Service) ReplaceSecret(ctx context.Context, request *api.ReplaceSecretR
 	if err := live.grant.ReplaceSecret(request.GetName(), request.GetValue()); err != nil {
 		return nil, refusedByBroker(err)
 	}
-	if err := s.config.Store.Audit(ctx, live.event("lease.secret", who.keyID, "name="+request.GetName())); err != nil {
-		s.recordFailed(ctx, err)
+	if err := live.saveChange(live.event("lease.secret", who.keyID, "name="+request.GetName())); err != nil {
+		return nil, err
 	}
 	return &api.ReplaceSecretResponse{}, nil
 }

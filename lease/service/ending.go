@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/cenkalti/backoff/v4"
@@ -12,6 +13,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/store"
 	"github.com/warmpool/warmpool/pool/guest/wire"
 	"github.com/warmpool/warmpool/proofs/receipt"
 	"github.com/warmpool/warmpool/reset"
@@ -28,12 +30,11 @@ const (
 func (l *Live) run() {
 	s := l.service
 	s.work.Go(l.begin)
-	revokedAt := l.watch()
-
-	l.grant.Revoke()
-	if revokedAt.IsZero() {
-		revokedAt = s.clock.Now()
+	if l.watch(); l.isLeft() {
+		l.leave()
+		return
 	}
+	revokedAt := l.revoke()
 	span, ended := trace.SpanFromContext(l.traced), l.current().Lease
 	defer span.End()
 	span.AddEvent("revoked")
@@ -52,12 +53,24 @@ func (l *Live) run() {
 	// A tightening that is under way belongs in the receipt, and must not reach into the reset.
 	l.tightening.Lock()
 	l.tightening.Unlock() //nolint:staticcheck // It only waits.
-	l.collectOutputs()
+	if !l.collectOutputs() {
+		l.leave()
+		return
+	}
 	l.freeQuota()
+	l.awaitTemplate()
 
 	draft := receiptOf(l.current().Lease)
-	draft.Revoked, draft.Traffic = revokedAt.UTC(), trafficOf(l.grant)
-	signed, err := reset.Release(l.traced, l.claim, reset.Ending{Credentials: l.grant.Credentials(), Receipt: draft, Key: s.config.SigningKey})
+	draft.Revoked, draft.Traffic, draft.Adopted = revokedAt.UTC(), trafficOf(l.grant), l.adopted
+	stored := false
+	signed, err := reset.Release(l.traced, l.claim, reset.Ending{
+		Credentials: l.grant.Credentials(), Receipt: draft, Key: s.config.SigningKey,
+		Keep: func(signed *receipt.Signed) error {
+			err := l.storeLast(l.lastRecord(signed.Envelope))
+			stored = err == nil
+			return err
+		},
+	})
 	if err != nil {
 		s.log.ErrorContext(l.traced, "lease has no receipt", "lease", l.id, "error", err)
 		signed = &receipt.Signed{}
@@ -67,21 +80,32 @@ func (l *Live) run() {
 	}
 	s.log.InfoContext(l.traced, "lease ended", "lease", l.id, "tenant", ended.GetContract().GetTenant(),
 		"template", ended.GetContract().GetTemplate(), "reason", ended.GetEndReason(), "reusable_by", signed.Receipt.ReusableBy)
-	l.finish(signed.Envelope)
+	l.finish(l.lastRecord(signed.Envelope), stored)
 }
 
 // begin overlaps the reply to the acquire. The lease's end does not interrupt
 // it, so that a reset never meets a guest that is half begun.
 func (l *Live) begin() {
 	defer close(l.begun)
+	if l.departed() {
+		return
+	}
 	ctx, span := l.service.config.Tracer.Start(l.traced, "begin")
 	defer span.End()
 	ctx, cancel := context.WithTimeout(ctx, guestHang)
 	defer cancel()
 	defer context.AfterFunc(l.service.patience, cancel)()
-	err := l.instance.Begin(ctx, append(l.env, l.grant.Env()...))
-	if l.env = nil; err == nil {
-		err = l.grant.Install(ctx)
+	// Repeated after a restart, which may have come before the first.
+	err := l.instance.Begin(ctx, slices.Concat(l.env, l.grant.Env()))
+	if err == nil {
+		l.mu.Lock()
+		l.env = nil
+		l.mu.Unlock()
+	}
+	if err == nil && (l.adopted == nil || l.check() == nil) {
+		if err = l.grant.Install(ctx); err == nil && l.adopted != nil {
+			l.service.config.Resumed(l)
+		}
 	}
 	if err != nil {
 		span.SetStatus(codes.Error, "the guest did not begin")
@@ -90,15 +114,29 @@ func (l *Live) begin() {
 	}
 }
 
-// watch returns once the lease has ended, with when its authority did, if that was earlier.
-func (l *Live) watch() (revokedAt time.Time) {
-	for unauthorised := l.unauthorised; ; {
+// revoke may be repeated, and returns when the lease's authority first ended.
+func (l *Live) revoke() time.Time {
+	l.grant.Revoke()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.revokedAt.IsZero() {
+		l.revokedAt = l.service.clock.Now()
+	}
+	return l.revokedAt
+}
+
+// watch returns once the lease has ended or was left.
+func (l *Live) watch() {
+	for unauthorised := l.unauthorised; !l.departed(); {
 		select {
 		case <-l.ending:
-			return revokedAt
+			return
+		case <-l.left:
+			return
 		case <-unauthorised:
-			l.grant.Revoke()
-			revokedAt, unauthorised = l.service.clock.Now(), nil
+			l.revoke()
+			l.saveOrLog()
+			unauthorised = nil
 		case <-l.instance.Machine.Exited():
 			l.endForFault("")
 		case <-l.instance.Guest.Done():
@@ -122,6 +160,7 @@ func (l *Live) endForFault(symptom string) {
 	case <-grace.C:
 		l.end(api.EndGuestFault, symptom, "")
 	case <-l.ending:
+	case <-l.left:
 	}
 }
 
@@ -132,31 +171,35 @@ func (l *Live) count(ended *api.Lease) {
 	m.leaseSeconds.WithLabelValues(template).Add(max(l.current().SeenAt.Sub(l.acquired), 0).Seconds())
 }
 
-// finish stores the receipt. Until the store takes it, it is served from memory.
-func (l *Live) finish(envelope []byte) {
-	s := l.service
+func (l *Live) lastRecord(envelope []byte) store.Record {
+	record := l.current()
+	record.Lease, record.Resume = withEvidence(record.Lease, l.earned), nil
+	record.Lease.State, record.Receipt, record.RetainUntil = api.StateEnded, envelope, l.service.clock.Now().Add(l.limits.Retention)
+	return record
+}
+
+func (l *Live) storeLast(record store.Record) error {
 	l.saving.Lock()
 	defer l.saving.Unlock()
-	record := l.current()
-	record.Lease = withEvidence(record.Lease, l.earned)
-	record.Lease.State, record.Receipt, record.RetainUntil = api.StateEnded, envelope, s.clock.Now().Add(l.limits.Retention)
-	write := func() error {
-		err := s.config.Store.Update(l.traced, record, nil)
-		if err != nil {
-			s.recordFailed(l.traced, fmt.Errorf("the receipt of %s: %w", l.id, err))
-		}
-		return err
+	l.handedOn = true
+	err := l.service.config.Store.Update(l.traced, record, nil)
+	if err != nil {
+		err = fmt.Errorf("the receipt of %s: %w", l.id, err)
+		l.service.recordFailed(l.traced, err)
 	}
-	err := write()
+	return err
+}
+
+// finish gives out the receipt. Until the store takes it, it is served from memory.
+func (l *Live) finish(record store.Record, stored bool) {
+	s := l.service
 	l.mu.Lock()
 	l.record, l.values = record, nil
 	l.mu.Unlock()
 	close(l.finished)
-	for pause := retries(); err != nil && s.sleep(s.closing, pause.NextBackOff()); {
-		err = write()
-	}
-	if err != nil {
-		_ = write()
+	for pause, open := retries(), true; !stored && open; {
+		open = s.sleep(s.closing, pause.NextBackOff())
+		stored = l.storeLast(record) == nil
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

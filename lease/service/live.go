@@ -28,8 +28,9 @@ type Live struct {
 	instance *template.Instance
 	earned   receipt.Proofs
 	grant    *broker.Grant
-	// env is forgotten once the guest has it.
-	env       []string
+	origin   reset.Memo
+	// adopted is when restarted services took the lease over.
+	adopted   []time.Time
 	limits    Limits
 	acquired  time.Time
 	freeQuota func()
@@ -40,12 +41,16 @@ type Live struct {
 	// will be; the authority has run out; the lease has ended; its authority
 	// and quota are gone; it has its receipt.
 	begun, unauthorised, ending, revoked, finished chan struct{}
-	next                                           appointment
+	// left is closed in place of ending, when the lease is left for the next service.
+	left chan struct{}
+	next appointment
 
 	// tightening is held while the policy changes, and is taken before saving.
 	tightening sync.Mutex
 	// saving is held from reading the record until it is stored, and is taken before mu.
 	saving sync.Mutex
+	// handedOn, which saving guards, is set once the record is another's to write, or is the last.
+	handedOn bool
 	// mu guards all below, and is never held while waiting.
 	mu sync.Mutex
 	// record.Lease is replaced and never changed, so it may be read after unlocking.
@@ -54,12 +59,16 @@ type Live struct {
 	busy                int
 	authorityOver       bool
 	endedBy             string
-	values              map[any]any
+	revokedAt           time.Time
+	// env is forgotten once the guest has it.
+	env    []string
+	values map[any]any
 }
 
 func newLive(ctx context.Context, s *Service, id string, claim *reset.Claim) *Live {
 	l := &Live{
 		service: s, id: id, claim: claim, instance: claim.Instance.Current(), earned: claim.Instance.Earned(),
+		origin: claim.Instance.Memo(), left: make(chan struct{}),
 		traced: trace.ContextWithSpan(context.Background(), trace.SpanFromContext(ctx)),
 		begun:  make(chan struct{}), unauthorised: make(chan struct{}),
 		ending: make(chan struct{}), revoked: make(chan struct{}), finished: make(chan struct{}),
@@ -70,7 +79,7 @@ func newLive(ctx context.Context, s *Service, id string, claim *reset.Claim) *Li
 
 // start sets a stored lease going.
 func (s *Service) start(l *Live) *api.Lease {
-	lease := l.record.Lease
+	lease := l.current().Lease
 	trace.SpanFromContext(l.traced).SetAttributes(
 		attribute.String("warmpool.lease", l.id), attribute.String("warmpool.incarnation", l.instance.ID))
 	s.metrics.active.WithLabelValues(lease.GetContract().GetTemplate()).Inc()
@@ -78,7 +87,9 @@ func (s *Service) start(l *Live) *api.Lease {
 	s.leases[l.id] = l
 	closing := s.closing.Err() != nil
 	s.mu.Unlock()
-	if closing {
+	if closing && s.leaving.Load() {
+		l.letGo()
+	} else if closing {
 		l.end(api.EndShutdown, "", "")
 	}
 	l.review()
@@ -98,6 +109,7 @@ func (s *Service) Live(ctx context.Context, id string) (*Live, error) {
 	select {
 	case <-l.begun:
 	case <-l.ending:
+	case <-l.left:
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
@@ -165,6 +177,12 @@ func (l *Live) editLocked(change func(*api.Lease)) {
 func (l *Live) save(event *api.AuditEvent) error {
 	l.saving.Lock()
 	defer l.saving.Unlock()
+	if l.handedOn {
+		return store.ErrEnded
+	}
+	if err := l.remember(); err != nil {
+		return err
+	}
 	return l.service.config.Store.Update(l.traced, l.current(), event)
 }
 
@@ -183,6 +201,9 @@ func (l *Live) check() error {
 }
 
 func (l *Live) checkLocked() error {
+	if l.isLeft() {
+		return shuttingDown()
+	}
 	now := l.service.clock.Now()
 	if at, reason := l.dueLocked(now); !now.Before(at) {
 		l.endLocked(reason, "", "")
@@ -195,6 +216,9 @@ func (l *Live) checkLocked() error {
 
 // dueLocked is the earliest that the lease could end by itself, and why it would.
 func (l *Live) dueLocked(now time.Time) (time.Time, string) {
+	if l.service.leaving.Load() {
+		return l.deadline(), api.EndDeadline
+	}
 	idleSince := l.lastActive
 	if l.busy > 0 {
 		idleSince = now
@@ -238,7 +262,7 @@ func (l *Live) end(reason, detail, keyID string) {
 }
 
 func (l *Live) endLocked(reason, detail, keyID string) {
-	if l.record.Lease.GetState() != api.StateActive {
+	if l.record.Lease.GetState() != api.StateActive || l.isLeft() {
 		return
 	}
 	l.record.SeenAt, l.endedBy = l.service.clock.Now(), keyID
@@ -274,6 +298,9 @@ func (s *Service) Renew(ctx context.Context, request *api.RenewRequest) (*api.Re
 func (l *Live) renew(ctx context.Context, ttl time.Duration) error {
 	l.saving.Lock()
 	defer l.saving.Unlock()
+	if err := l.check(); err != nil {
+		return err
+	}
 	now := l.service.clock.Now()
 	expires := now.Add(min(ttl, l.deadline().Sub(now)))
 	move := func(lease *api.Lease) { lease.ExpiresAt = timestamppb.New(expires) }

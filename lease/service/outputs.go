@@ -37,10 +37,14 @@ func (s *Service) removeOutputs(ctx context.Context, lease *api.Lease) error {
 }
 
 // collectOutputs holds the instance until each output has a final state, which the lease shows as it goes.
-func (l *Live) collectOutputs() {
+// It returns false if the service leaves first, and the next must go on.
+func (l *Live) collectOutputs() (settled bool) {
 	s := l.service
 	if len(l.current().Lease.GetOutputs()) == 0 {
-		return
+		return true
+	}
+	if l.departed() {
+		l.edit(failUncollected)
 	}
 	ctx, span := s.config.Tracer.Start(l.traced, "outputs")
 	defer span.End()
@@ -50,13 +54,16 @@ func (l *Live) collectOutputs() {
 
 	var heldUntil time.Time
 	for pause := retries(); !l.collectRound(ctx); {
+		if s.leaving.Load() {
+			return false
+		}
 		if heldUntil.IsZero() {
 			heldUntil = s.clock.Now().Add(s.config.OutputHold)
 			l.stopProcesses(ctx)
 		}
 		left := s.clock.Until(heldUntil)
 		l.editRetrying(func(output *api.Output) { output.HeldUntil = timestamppb.New(heldUntil) })
-		if left <= 0 || !l.instance.Alive() || !s.sleep(ctx, min(pause.NextBackOff(), left)) {
+		if left <= 0 || !l.instance.Alive() || !s.sleep(ctx, min(pause.NextBackOff(), left)) && !s.leaving.Load() {
 			l.editRetrying(func(output *api.Output) { output.State, output.HeldUntil = api.OutputFailed, nil })
 			break
 		}
@@ -69,6 +76,7 @@ func (l *Live) collectOutputs() {
 			s.log.ErrorContext(ctx, "output lost", "lease", l.id, "path", output.GetPath(), "error", output.GetError())
 		}
 	}
+	return true
 }
 
 // stopProcesses keeps a held instance from running an ended lease's code, which may also be what spoilt the first round.

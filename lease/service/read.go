@@ -94,6 +94,8 @@ func (l *Live) after(ctx context.Context, reached <-chan struct{}) (store.Record
 	select {
 	case <-reached:
 		return l.current(), nil
+	case <-l.left:
+		return store.Record{}, shuttingDown()
 	case <-ctx.Done():
 		return store.Record{}, ctx.Err()
 	}

@@ -3,63 +3,35 @@ package service
 import (
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/warmpool/warmpool/lease/api"
-	"github.com/warmpool/warmpool/lease/store"
 	"github.com/warmpool/warmpool/proofs/receipt"
 )
 
 const pruneEvery = time.Minute
 
-// endLost gives a receipt to every lease that the last run left without one.
-func (s *Service) endLost(ctx context.Context) error {
-	for _, state := range []string{api.StateActive, api.StateEnding} {
-		for {
-			leases, err := s.config.Store.List(ctx, store.Filter{State: state, Limit: maxPage})
-			if err != nil {
-				return err
-			}
-			if len(leases) == 0 {
-				break
-			}
-			for _, lease := range leases {
-				if err := s.endOneLost(ctx, lease.GetId()); err != nil {
-					return fmt.Errorf("%s: %w", lease.GetId(), err)
-				}
-			}
-		}
-	}
-	return nil
-}
-
-// endOneLost claims only what is known: no time of ending, no revocation, no
+// endLost claims only what is known: no time of ending, no revocation, no
 // rung and no proof. The lease is billed up to its last record.
-func (s *Service) endOneLost(ctx context.Context, id string) error {
-	record, err := s.config.Store.Get(ctx, id)
-	if err != nil {
-		return err
-	}
+func (s *Service) endLost(ctx context.Context, b bequest) error {
+	record, id := b.Record, b.Lease.GetId()
 	lease, now := record.Lease, s.clock.Now()
 	if lease.GetState() == api.StateActive {
 		lease.EndReason, lease.EndedAt = api.EndLost, timestamppb.New(now)
-		lease.EndDetail = "the service died; it last recorded the lease at " + record.SeenAt.UTC().Format(time.RFC3339)
+		lease.EndDetail = "its machine could not be taken over when the service restarted; the lease was last recorded at " + record.SeenAt.UTC().Format(time.RFC3339)
 	}
 	lease.State = api.StateEnded
-	for _, output := range lease.GetOutputs() {
-		if state := output.GetState(); state == api.OutputDeclared || state == api.OutputRetrying {
-			output.State, output.Error, output.HeldUntil = api.OutputFailed, "the service died before it was collected", nil
-		}
-	}
+	failUncollected(lease)
 
 	r := receiptOf(lease)
-	r.Chain = receipt.FirstLink(lease.GetInstance())
+	if r.Chain = receipt.FirstLink(lease.GetInstance()); b.memo != nil {
+		r.Chain, r.Adopted = b.memo.Instance.Link, b.memo.Adopted
+	}
 	r.Cleanup = receipt.Cleanup{
-		Attempt:    receipt.Attempt{Rungs: []receipt.Rung{}, Proofs: receipt.Proofs{}, Error: "the service died, so no reset was recorded"},
-		ReusableBy: receipt.ReuseNone, Destruction: s.config.Leftovers(lease.GetInstance()),
+		Attempt:    receipt.Attempt{Rungs: []receipt.Rung{}, Proofs: receipt.Proofs{}, Error: "the lease was lost, so no reset was recorded"},
+		ReusableBy: receipt.ReuseNone, Destruction: s.config.Estate.Removal(lease.GetInstance()),
 	}
 	signed, err := receipt.Sign(s.config.SigningKey, r)
 	if err != nil {
@@ -69,11 +41,19 @@ func (s *Service) endOneLost(ctx context.Context, id string) error {
 	if err != nil {
 		return err
 	}
-	record.Receipt, record.RetainUntil = signed.Envelope, now.Add(retention)
+	record.Receipt, record.RetainUntil, record.Resume = signed.Envelope, now.Add(retention), nil
 	tenant := lease.GetContract().GetTenant()
-	s.log.WarnContext(ctx, "lease outlived its service", "lease", id, "tenant", tenant)
+	s.log.WarnContext(ctx, "lease lost", "lease", id, "tenant", tenant)
 	s.metrics.ended.WithLabelValues(lease.GetContract().GetTemplate(), lease.GetEndReason()).Inc()
 	return s.config.Store.Update(ctx, record, &api.AuditEvent{Time: timestamppb.New(now), Action: "lease.lost", Tenant: tenant, Lease: id})
+}
+
+func failUncollected(lease *api.Lease) {
+	for _, output := range lease.GetOutputs() {
+		if state := output.GetState(); state == api.OutputDeclared || state == api.OutputRetrying {
+			output.State, output.Error, output.HeldUntil = api.OutputFailed, "its machine was gone when the service restarted", nil
+		}
+	}
 }
 
 func (s *Service) keepPruned(ctx context.Context) {

@@ -17,6 +17,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/jonboulle/clockwork"
@@ -30,7 +31,6 @@ import (
 	"github.com/warmpool/warmpool/lease/store"
 	"github.com/warmpool/warmpool/lease/tenant"
 	"github.com/warmpool/warmpool/pool/driver"
-	"github.com/warmpool/warmpool/proofs/receipt"
 	"github.com/warmpool/warmpool/reset"
 )
 
@@ -43,8 +43,13 @@ type Config struct {
 	SigningKey ed25519.PrivateKey
 	// Templates returns those that are configured now, by name. The result never changes.
 	Templates func() map[string]*Template
-	// Leftovers says what start-up found of an incarnation that a dead service had leased.
-	Leftovers func(incarnation string) receipt.Evidence
+	Estate    Estate
+	// Ladder is for adopted instances, and has no Template.
+	Ladder reset.Config
+	// Resumed is called with each active lease that was adopted, before any caller can use it.
+	Resumed func(*Live)
+	// DiskFull reports whether there is too little room for another lease.
+	DiskFull func() bool
 
 	Outputs outputs.Store
 	// OutputHold is how long an instance is held while its outputs are retried.
@@ -88,7 +93,11 @@ type Service struct {
 	log      *slog.Logger
 	metrics  metrics
 	macKey   []byte
+	sealer   sealer
 	schedule schedule
+	// leaving is set once leases are to outlive the service.
+	leaving, draining atomic.Bool
+	admitting         atomic.Int32
 	// patience ends when the service will wait no longer for guests and stores.
 	patience     context.Context
 	losePatience context.CancelFunc
@@ -113,7 +122,7 @@ var (
 	_ api.OperatorServiceHandler = (*Service)(nil)
 )
 
-// New ends the leases that a dead service left, and starts the service's loops. It must be closed.
+// New takes over the leases that the last service left, and starts the service's loops. It must be closed.
 func New(ctx context.Context, config Config) (*Service, error) {
 	macKey, err := hkdf.Key(sha256.New, config.SigningKey.Seed(), nil, "warmpool tokens and requests", sha256.Size)
 	if err != nil {
@@ -124,11 +133,14 @@ func New(ctx context.Context, config Config) (*Service, error) {
 		schedule: schedule{clock: config.Clock, changed: make(chan struct{}, 1)},
 		leases:   map[string]*Live{}, acquiring: map[tenantKey]chan struct{}{},
 	}
-	if err := s.endLost(ctx); err != nil {
-		return nil, fmt.Errorf("end the leases of the last run: %w", err)
+	if s.sealer, err = newSealer(config.SigningKey); err != nil {
+		return nil, err
 	}
 	s.patience, s.losePatience = context.WithCancel(context.Background())
 	s.closing, s.stop = context.WithCancel(context.Background())
+	if err := s.inherit(ctx); err != nil {
+		return nil, fmt.Errorf("take over from the last run: %w", err)
+	}
 	s.loops.Go(func() { s.schedule.run(s.closing) })
 	s.loops.Go(func() { s.keepPruned(s.closing) })
 	return s, nil
@@ -137,14 +149,23 @@ func New(ctx context.Context, config Config) (*Service, error) {
 // Close refuses acquires, ends every lease and waits for their receipts. Outputs
 // that are not collected when ctx ends have failed. It stops the pool, and leaves closing it to its owner.
 func (s *Service) Close(ctx context.Context) {
+	for _, live := range s.refuse() {
+		live.end(api.EndShutdown, "", "")
+	}
+	s.wait(ctx)
+}
+
+// refuse stops admission for good, and returns the leases that there are.
+func (s *Service) refuse() []*Live {
 	s.mu.Lock()
 	s.stop()
 	leases := slices.Collect(maps.Values(s.leases))
 	s.mu.Unlock()
 	s.config.Pool.Stop()
-	for _, live := range leases {
-		live.end(api.EndShutdown, "", "")
-	}
+	return leases
+}
+
+func (s *Service) wait(ctx context.Context) {
 	defer context.AfterFunc(ctx, s.losePatience)()
 	s.work.Wait()
 	s.losePatience()

@@ -25,6 +25,9 @@ func (s *Service) GetStatus(ctx context.Context, _ *api.GetStatusRequest) (*api.
 	slices.Sort(names)
 
 	response := &api.GetStatusResponse{Tenant: s.config.Tenants.Describe(who.tenant), Operator: who.operator(), Ready: true}
+	if response.Draining = s.draining.Load(); who.operator() {
+		response.UnfinishedLeases = s.unfinishedLeases()
+	}
 	holders := s.holders()
 	for _, name := range slices.Compact(names) {
 		template, p := templates[name], pools[name]

@@ -15,13 +15,13 @@ import (
 
 const (
 	insertLease = `INSERT INTO leases
-		(id, tenant, state, template, subject, run_id, labels, has_outputs, idempotency_key, request_mac, seen_at, lease)
-		VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING`
-	updateLease = `UPDATE leases SET state = ?, seen_at = ?, retain_until = ?, bytes = ?, lease = ?, receipt = ?
+		(id, tenant, state, template, subject, run_id, labels, has_outputs, idempotency_key, request_mac, seen_at, lease, resume)
+		VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING`
+	updateLease = `UPDATE leases SET state = ?, seen_at = ?, retain_until = ?, bytes = ?, lease = ?, receipt = ?, resume = ?
 		WHERE id = ? AND state != 'ended'`
 	deleteLease = `DELETE FROM leases WHERE id = ? AND state = 'ended'`
 
-	selectRecord     = `SELECT lease, idempotency_key, request_mac, seen_at, retain_until, receipt FROM leases `
+	selectRecord     = `SELECT lease, idempotency_key, request_mac, seen_at, retain_until, receipt, resume FROM leases `
 	selectLease      = selectRecord + `WHERE id = ?`
 	selectLeaseByKey = selectRecord + `WHERE tenant = ? AND idempotency_key = ? AND idempotency_key != ''`
 )
@@ -47,7 +47,7 @@ func (s *SQLite) Create(ctx context.Context, record Record, event *api.AuditEven
 		added, err := w.exec(ctx, insertLease,
 			lease.GetId(), contract.GetTenant(), lease.GetState(), contract.GetTemplate(), contract.GetSubject(),
 			contract.GetRunId(), string(labels), len(lease.GetOutputs()) > 0,
-			record.IdempotencyKey, record.RequestMAC, record.SeenAt.UnixNano(), body)
+			record.IdempotencyKey, record.RequestMAC, record.SeenAt.UnixNano(), body, record.Resume)
 		if err != nil {
 			return err
 		}
@@ -72,7 +72,7 @@ func (s *SQLite) Update(ctx context.Context, record Record, event *api.AuditEven
 	}
 	return s.write(ctx, func(w writing) error {
 		changed, err := w.exec(ctx, updateLease, lease.GetState(), record.SeenAt.UnixNano(), retainUntil,
-			rowOverhead+len(body)+len(record.Receipt), body, record.Receipt, lease.GetId())
+			rowOverhead+len(body)+len(record.Receipt), body, record.Receipt, record.Resume, lease.GetId())
 		if err != nil {
 			return err
 		}
@@ -106,7 +106,7 @@ func (s *SQLite) get(ctx context.Context, query string, args ...any) (Record, er
 	)
 	// Watching a context would cost more than the look-up.
 	err := s.statements[query].QueryRowContext(context.WithoutCancel(ctx), args...).
-		Scan(&body, &record.IdempotencyKey, &record.RequestMAC, &seenAt, &retainUntil, &record.Receipt)
+		Scan(&body, &record.IdempotencyKey, &record.RequestMAC, &seenAt, &retainUntil, &record.Receipt, &record.Resume)
 	if errors.Is(err, sql.ErrNoRows) {
 		return Record{}, ErrNotFound
 	}

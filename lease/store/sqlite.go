@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/url"
 	"os"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -15,10 +16,11 @@ import (
 	_ "modernc.org/sqlite" // the driver
 )
 
-const schemaVersion = 1
-
 //go:embed schema.sql
 var schema string
+
+// migrations each lead from the format that is their index to the next.
+var migrations = []string{schema, "ALTER TABLE leases ADD COLUMN resume BLOB;"}
 
 // syncEvery bounds what a power cut can lose.
 const syncEvery = time.Second
@@ -79,6 +81,7 @@ func OpenSQLite(ctx context.Context, path string) (_ *SQLite, err error) {
 	if s.log, err = os.OpenFile(path+"-wal", os.O_WRONLY, 0); err != nil {
 		return nil, err
 	}
+	reserve(s.log)
 	ctx, s.stop = context.WithCancel(context.WithoutCancel(ctx))
 	s.syncing.Go(func() { s.keepSynced(ctx) })
 	return s, nil
@@ -97,15 +100,14 @@ func (s *SQLite) migrate(ctx context.Context) error {
 		if err := w.tx.QueryRowContext(ctx, "PRAGMA user_version").Scan(&version); err != nil {
 			return err
 		}
-		switch version {
-		case schemaVersion:
+		switch {
+		case version == len(migrations):
 			return nil
-		case 0:
-			_, err := w.tx.ExecContext(ctx, fmt.Sprintf("%s PRAGMA user_version = %d", schema, schemaVersion))
-			return err
-		default:
-			return fmt.Errorf("they have format %d, and this warmpool reads up to %d: upgrade it", version, schemaVersion)
+		case version < 0 || version > len(migrations):
+			return fmt.Errorf("they have format %d, and this warmpool reads up to %d: upgrade it", version, len(migrations))
 		}
+		_, err := w.tx.ExecContext(ctx, fmt.Sprintf("%s PRAGMA user_version = %d", strings.Join(migrations[version:], ""), len(migrations)))
+		return err
 	})
 }
 

@@ -1,6 +1,6 @@
 // Package store keeps what must outlive the service: leases and their
 // receipts, tenants, usage and the audit log. A write that has returned
-// survives the death of the process. It holds no secret: keys arrive hashed,
+// survives the death of the process. It holds no readable secret: keys arrive hashed,
 // and a lease's variables by name only.
 package store
 
@@ -67,6 +67,8 @@ type Record struct {
 	RequestMAC []byte
 	// SeenAt is when the lease was last known to be active. Usage counts up to it.
 	SeenAt time.Time
+	// Resume is what a restarted service needs to carry the lease on, encrypted. It is empty once the lease has ended.
+	Resume []byte
 	// Receipt is the signed envelope. It and RetainUntil are set once the lease has ended.
 	Receipt     []byte
 	RetainUntil time.Time

@@ -233,10 +233,21 @@ func (r *Registry) Admit(name, template string) (free func(), err error) {
 		wait := time.Duration(min((1-a.limiter.TokensAt(now))/a.Rate, math.MaxInt32) * float64(time.Second))
 		return nil, api.Retryf(api.ReasonRateLimited, wait, "tenant %s is at its limit of %g acquires a second", name, a.Rate)
 	}
+	return r.countLocked(a), nil
+}
+
+// Readmit counts a lease that an earlier service admitted, whatever the limits are now.
+func (r *Registry) Readmit(name string) (free func()) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.countLocked(r.tenants[name])
+}
+
+func (r *Registry) countLocked(a *account) (free func()) {
 	a.leases++
 	return sync.OnceFunc(func() {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		a.leases--
-	}), nil
+	})
 }

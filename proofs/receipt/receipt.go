@@ -16,6 +16,8 @@ type Receipt struct {
 	Contract Contract `json:"contract"`
 	// Before are the verdicts that the instance had earned when it was leased.
 	Before Proofs `json:"verdicts_before,omitempty"`
+	// Adopted is when a restarted service took the lease over. After a crash, Traffic may lack what came just before it.
+	Adopted []time.Time `json:"adopted,omitempty"`
 	// Ended is when the lease ended, and Reason why.
 	Ended  time.Time `json:"ended,omitzero"`
 	Reason string    `json:"reason,omitempty"`

@@ -61,6 +61,15 @@ func New(rules []Rule) (Policy, error) {
 	return seal(byHost), nil
 }
 
+// Restore is the policy whose Rules these were. It checks nothing.
+func Restore(rules []Rule) Policy {
+	byHost := map[string]Rules{}
+	for _, rule := range rules {
+		byHost[rule.Host] = append(byHost[rule.Host], rule)
+	}
+	return seal(byHost)
+}
+
 func seal(byHost map[string]Rules) Policy {
 	p := Policy{byHost: byHost}
 	for _, host := range slices.Sorted(maps.Keys(byHost)) {

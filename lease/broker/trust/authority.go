@@ -19,7 +19,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/hashicorp/golang-lru/v2"
+	lru "github.com/hashicorp/golang-lru/v2"
 
 	"github.com/warmpool/warmpool/lease/broker/policy"
 	"github.com/warmpool/warmpool/proofs/keyfile"
@@ -113,6 +113,9 @@ func (m *Mint) Authority(hosts []string) (*Authority, error) {
 	m.authorities.Add(strings.Join(hosts, " "), authority)
 	return authority, nil
 }
+
+// Hosts gives what Mint.Authority needs to make one that guests take for this one.
+func (a *Authority) Hosts() []string { return a.hosts }
 
 // Covers reports whether the authority was made for a name or wildcard.
 func (a *Authority) Covers(host string) bool {

@@ -48,6 +48,16 @@ func (s Store) Env() []string {
 	return env
 }
 
+// Named picks from env the variables that Install reads.
+func Named(env []string) (named []string) {
+	for _, variable := range env {
+		if name, _, _ := strings.Cut(variable, "="); slices.Contains(variables, name) {
+			named = append(named, variable)
+		}
+	}
+	return named
+}
+
 // Install writes a bundle of the authorities and of all that the guest trusted
 // before: its system's roots, and the files that env, which Env overrides, names.
 func (s Store) Install(ctx context.Context, files guest.Files, env []string, authorities []*Authority) error {
@@ -60,9 +70,9 @@ func (s Store) Install(ctx context.Context, files guest.Files, env []string, aut
 		return err
 	}
 	seen := slices.Clone(systemBundles)
-	for _, variable := range env {
-		name, path, _ := strings.Cut(variable, "=")
-		if !slices.Contains(variables, name) || slices.Contains(seen, path) {
+	for _, variable := range Named(env) {
+		_, path, _ := strings.Cut(variable, "=")
+		if slices.Contains(seen, path) {
 			continue
 		}
 		seen = append(seen, path)

@@ -42,6 +42,8 @@ type Spec struct {
 	Input string
 	// Hold pauses the command while its output goes unread, where otherwise the oldest is dropped.
 	Hold bool
+	// attended is set where Hold lasts only until the starter reads.
+	attended bool
 }
 
 // Process is a command of a lease, running or ended.
@@ -59,8 +61,12 @@ type Process struct {
 	failure error
 	guest   *guest.Process
 	stdin   stdin
-	output  *output
-	done    chan struct{}
+	// label is guarded by stdin.turn.
+	label label
+	// note, if set, explains the command's end better than the guest can.
+	note   string
+	output *output
+	done   chan struct{}
 }
 
 // Start starts a command, or returns the one that has the same ID and Spec. It
@@ -110,6 +116,11 @@ func (p *Process) launch(spec Spec) {
 	defer close(p.started)
 	s, exec := p.space, spec.Exec
 	exec.Stdin = exec.Stdin || spec.Input != ""
+	p.label = label{
+		ID: p.ID, Fingerprint: p.fingerprint[:], StartedAt: p.StartedAt, Argv: clip(spec.Argv), User: spec.User, Timeout: spec.Timeout,
+		TTY: spec.TTY, Stdin: spec.Stdin, Hold: spec.Hold && !spec.attended, Input: int64(len(spec.Input)),
+	}
+	exec.Label = p.label.encode()
 	done := s.lease.Busy()
 	var err error
 	if p.guest, err = s.lease.Guest().Exec(s.lease.Context(), exec); err != nil {
@@ -170,6 +181,7 @@ func (p *Process) run(timeout time.Duration, done func()) {
 	}
 	exit, err := p.guest.Wait(sink{p, false}, sink{p, true})
 	described := p.space.describe(exit, err, timeout)
+	described.Message = cmp.Or(p.note, described.GetMessage())
 	done()
 
 	s := p.space

@@ -17,8 +17,12 @@ func Open(ctx context.Context, svc *service.Service, lease string) (*Space, erro
 	if err != nil {
 		return nil, err
 	}
+	return spaceOf(live), nil
+}
+
+func spaceOf(live *service.Live) *Space {
 	space, _ := live.Value(spaceKey{}, func() any { return NewSpace(live) }).(*Space)
-	return space, nil
+	return space
 }
 
 // server is the work service and the plain HTTP routes beside it.

@@ -60,7 +60,7 @@ func (p *Process) WriteStdin(ctx context.Context, input Input) error {
 	data := input.Data
 	if input.Offset != nil {
 		if *input.Offset > written {
-			return api.Errorf(api.ReasonInvalid, "command %s has %d bytes from this writer, so offset %d would leave a gap", p.ID, written, *input.Offset)
+			return api.Errorf(api.ReasonInvalid, "command %s has %d bytes from this writer, so offset %d would leave a gap; a restart of the service may have lost the rest", p.ID, written, *input.Offset)
 		}
 		data = data[min(written-*input.Offset, uint64(len(data))):]
 	}
@@ -71,6 +71,9 @@ func (p *Process) WriteStdin(ctx context.Context, input Input) error {
 		return p.errEnded()
 	case !in.open:
 		return api.Errorf(api.ReasonStdinClosed, "the standard input of command %s is closed", p.ID)
+	}
+	if err := p.announce(ctx, input.Writer); err != nil {
+		return err
 	}
 	n, err := p.guest.Write(data)
 	if in.written == nil {

@@ -30,6 +30,7 @@ type commands struct {
 
 	Status    statusCmd    `cmd:"" group:"Operator" help:"Show each template's pool."`
 	Dashboard dashboardCmd `cmd:"" group:"Operator" help:"Print a link that opens the dashboard, signed in."`
+	Drain     drainCmd     `cmd:"" group:"Operator" help:"Stop admitting leases, and wait for those that run."`
 	Tenant    tenantCmd    `cmd:"" group:"Operator" help:"Manage tenants and their keys; show usage and the audit log."`
 
 	hostCommands

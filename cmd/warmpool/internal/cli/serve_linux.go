@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"sync"
 	"syscall"
+	"time"
 
 	"github.com/warmpool/warmpool/cmd/warmpool/internal/host"
 	"github.com/warmpool/warmpool/cmd/warmpool/internal/serve"
@@ -17,9 +18,10 @@ import (
 
 type serveCmd struct {
 	hostFlags
-	Listen    string     `placeholder:"ADDR" help:"Where to listen, in place of the configuration's (127.0.0.1:7420)."`
-	LogLevel  slog.Level `default:"info" help:"debug, info, warn or error."`
-	LogFormat string     `default:"text" enum:"text,json" help:"text or json."`
+	Listen       string        `placeholder:"ADDR" help:"Where to listen, in place of the configuration's (127.0.0.1:7420)."`
+	AbandonAfter time.Duration `default:"1h" placeholder:"D" help:"How long leased machines outlive this service if no other takes them over (1h)."`
+	LogLevel     slog.Level    `default:"info" help:"debug, info, warn or error."`
+	LogFormat    string        `default:"text" enum:"text,json" help:"text or json."`
 }
 
 func (c *serveCmd) Run(ctx context.Context, con *console) (err error) {
@@ -36,7 +38,7 @@ func (c *serveCmd) Run(ctx context.Context, con *console) (err error) {
 	if err != nil {
 		return err
 	}
-	server, err := serve.Start(ctx, h, serve.Options{StateDir: lease.StateDir(), Console: logs, Version: version()})
+	server, err := serve.Start(ctx, h, serve.Options{StateDir: lease.StateDir(), Console: logs, Version: version(), Lasting: true, AbandonAfter: c.AbandonAfter})
 	if _, stopped := interrupted(ctx); stopped && err != nil {
 		return nil
 	} else if err != nil {
@@ -44,7 +46,8 @@ func (c *serveCmd) Run(ctx context.Context, con *console) (err error) {
 	}
 	log := server.Logger
 	log.InfoContext(ctx, "listening", "url", server.URL, "admin_key", filepath.Join(lease.StateDir(), lease.KeyFile), "version", version())
-	defer func() { err = errors.Join(err, server.Close()) }()
+	stop := server.Leave
+	defer func() { err = errors.Join(err, stop()) }()
 
 	warming, stopWarming := context.WithCancel(ctx)
 	var watcher sync.WaitGroup
@@ -59,6 +62,11 @@ func (c *serveCmd) Run(ctx context.Context, con *console) (err error) {
 	for {
 		select {
 		case <-ctx.Done():
+			if received, _ := interrupted(ctx); received == syscall.SIGTERM {
+				log.InfoContext(ctx, "stopping: leases run on for the next start, or until `warmpool sweep`", "abandon_after", c.AbandonAfter)
+				return nil
+			}
+			stop = server.Close
 			log.InfoContext(ctx, "stopping: every lease ends now", "cause", context.Cause(ctx))
 			return nil
 		case err := <-server.Failed():

@@ -39,6 +39,9 @@ func (c *statusCmd) Run(ctx context.Context, con *console, client *lease.Client)
 
 	rows := newTable("TEMPLATE", "STATE", "DRIVER", "RESET", "READY", "STARTING", "LEASED", "RESETTING", "WAITING", "TARGET")
 	notes := []string{""}
+	if status.Draining {
+		notes = append(notes, fmt.Sprint("draining: no new lease is admitted; leases left: ", status.UnfinishedLeases))
+	}
 	for _, t := range status.Templates {
 		rows.row(t.Name, t.State, t.Driver, t.ResetLevel, t.Ready, t.Starting, t.Leased, t.Resetting, t.Waiting, t.Target)
 		if t.TargetReason != "" {

@@ -16,7 +16,8 @@ import (
 type Scratch struct {
 	Dir string
 	// lock is the folder itself. One that is not locked was left by a command that died.
-	lock *os.File
+	lock   *os.File
+	warden *Warden
 }
 
 // Scratch makes such a folder, and clears away those of commands that died, with their machines.
@@ -38,7 +39,8 @@ func (h *Host) Scratch(ctx context.Context) (*Scratch, error) {
 	for _, name := range entries {
 		dead := Scratch{Dir: filepath.Join(parent, name)}
 		if dead.lock, err = lockFolder(dead.Dir, unix.LOCK_EX|unix.LOCK_NB); err == nil {
-			if err := dead.Remove(ctx); err != nil {
+			// One that is locked is being swept by its warden.
+			if err := dead.Remove(ctx); err != nil && !errors.Is(err, node.ErrLocked) {
 				h.say("what an earlier command left in %s could not be removed: %v", dead.Dir, err)
 			}
 		}
@@ -47,7 +49,9 @@ func (h *Host) Scratch(ctx context.Context) (*Scratch, error) {
 	if s.Dir, err = os.MkdirTemp(parent, ""); err != nil {
 		return nil, err
 	}
-	s.lock, err = lockFolder(s.Dir, unix.LOCK_EX)
+	if s.lock, err = lockFolder(s.Dir, unix.LOCK_EX); err == nil {
+		s.warden, err = StartWarden(s.Dir, 0)
+	}
 	return s, err
 }
 
@@ -70,6 +74,9 @@ func (s *Scratch) Remove(ctx context.Context) error {
 	defer s.lock.Close()
 	if err := node.Sweep(context.WithoutCancel(ctx), s.Dir); err != nil {
 		return err
+	}
+	if s.warden != nil {
+		s.warden.Dismiss()
 	}
 	return os.RemoveAll(s.Dir)
 }

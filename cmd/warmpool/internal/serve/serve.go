@@ -35,11 +35,17 @@ const (
 	repliesGrace = 2 * time.Second
 )
 
+// leaveGrace is what calls in flight get when the service leaves, and then outputs. No new call is served meanwhile.
+const leaveGrace = 10 * time.Second
+
 // Options are what a configuration does not say.
 type Options struct {
 	StateDir string
 	Console  slog.Handler
 	Version  string
+	// Lasting is set where leases may outlive the service, by AbandonAfter at most.
+	Lasting      bool
+	AbandonAfter time.Duration
 }
 
 // Server is a running service. Call its methods one at a time.
@@ -52,6 +58,9 @@ type Server struct {
 	started *config.Config
 	front   *front
 	failed  chan error
+	warden  *host.Warden
+	// leaving is set when leases are to run on.
+	leaving bool
 	// undo holds what Close does, in the reverse order.
 	undo []func() error
 }
@@ -60,7 +69,8 @@ type Server struct {
 func Start(ctx context.Context, h *host.Host, options Options) (*Server, error) {
 	s := &Server{started: h.Config}
 	if err := s.start(ctx, h, options); err != nil {
-		return nil, errors.Join(err, s.Close())
+		s.leaving = options.Lasting
+		return nil, errors.Join(err, s.unwind())
 	}
 	return s, nil
 }
@@ -85,30 +95,42 @@ func (s *Server) start(ctx context.Context, h *host.Host, options Options) error
 	mux := http.NewServeMux()
 	server := newHTTPServer(mux, s.Logger)
 	var serving sync.WaitGroup
-	s.undo = append(s.undo, func() error {
-		ctx, cancel := context.WithTimeout(context.Background(), repliesGrace)
+	stopServing := func(grace time.Duration) {
+		ctx, cancel := context.WithTimeout(context.Background(), grace)
 		defer cancel()
 		if server.Shutdown(ctx) != nil {
 			_ = server.Close()
 		}
 		s.front.close()
 		serving.Wait()
-		return nil
-	})
+	}
+	s.undo = append(s.undo, func() error { stopServing(repliesGrace); return nil })
 
 	metrics := prometheus.NewRegistry()
 	metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	settings.StateDir, settings.Broker.Issuer = options.StateDir, strings.TrimRight(cmp.Or(h.Config.URL, s.URL), "/")+broker.PathPrefix
 	settings.Logger, settings.Tracer, settings.Registerer = s.Logger, signals.Tracer, metrics
+	settings.Drivers = h.Driver
 	if s.Node, err = node.Start(ctx, settings); err != nil {
 		return err
 	}
-	// The node ends first, which ends the calls that the HTTP server would wait for.
 	s.undo = append(s.undo, func() error {
-		ctx, cancel := context.WithTimeout(context.Background(), outputsGrace)
+		end, grace := s.Node.Close, outputsGrace
+		// A node that closes goes first, which ends the calls that the HTTP server would wait for.
+		if s.leaving {
+			s.Node.Quiesce()
+			stopServing(leaveGrace)
+			end, grace = s.Node.Leave, leaveGrace
+		}
+		ctx, cancel := context.WithTimeout(context.Background(), grace)
 		defer cancel()
-		return s.Node.Close(ctx)
+		return end(ctx)
 	})
+	if options.Lasting {
+		if s.warden, err = host.StartWarden(options.StateDir, options.AbandonAfter); err != nil {
+			return err
+		}
+	}
 
 	board := dashboard.Start(dashboard.Config{Node: s.Node, Metrics: metrics, Logger: s.Logger})
 	s.undo = append(s.undo, func() error { board.Close(); return nil })
@@ -131,6 +153,10 @@ func (s *Server) route(mux *http.ServeMux, metrics *prometheus.Registry) {
 	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok\n") })
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
+		if why := s.Node.Refusal(); why != "" {
+			http.Error(w, why, http.StatusServiceUnavailable)
+			return
+		}
 		if !s.Node.Ready() {
 			http.Error(w, "warming up: `warmpool status` says how far it is", http.StatusServiceUnavailable)
 			return
@@ -177,6 +203,25 @@ func needRestart(old, next *config.Config) (names []string) {
 
 // Close ends every lease with its receipt, destroys every instance, and sends the last telemetry.
 func (s *Server) Close() error {
+	if s.warden == nil {
+		return s.unwind()
+	}
+	s.warden.Hurry() // In case a second signal cuts this short.
+	err := s.unwind()
+	if err == nil {
+		s.warden.Dismiss()
+	}
+	return err
+}
+
+// Leave takes the place of Close in a Lasting server. Calls in flight finish, and leases run on for the next start.
+func (s *Server) Leave() error {
+	s.leaving = true
+	defer s.warden.HandOver()
+	return s.unwind()
+}
+
+func (s *Server) unwind() error {
 	var errs []error
 	for _, undo := range slices.Backward(s.undo) {
 		errs = append(errs, undo())
