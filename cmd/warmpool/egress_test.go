@@ -71,6 +71,9 @@ templates:
 			t.Errorf("no %s in\n%s\n%s", want, denials, receipt)
 		}
 	}
+	if r := s.run(t, "run", "--wait", "3m", "--", "wget", "http://denied.test/"); r.status != 1 || !strings.Contains(r.stderr, "egress denied: denied.test") {
+		t.Errorf("run does not say why it failed: %+v", r)
+	}
 	if all := receipt + s.job.stderr.String(); strings.Contains(all, "-value") || strings.Contains(all, "from-the-file") || strings.Contains(all, issued.Token) {
 		t.Errorf("a secret is in the receipt or the log:\n%s", all)
 	}

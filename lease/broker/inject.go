@@ -30,7 +30,7 @@ func (g *Grant) present(ctx context.Context, secrets []*heldSecret) (injection, 
 		}
 		user := cmp.Or(secret.Username, gitUser)
 		for _, value := range values {
-			quoted, _ := json.Marshal(value)
+			quoted, _ := json.Marshal(value) //nolint:errchkjson // A string always encodes.
 			spellings = append(spellings, value, url.QueryEscape(value), url.PathEscape(value), string(quoted[1:len(quoted)-1]),
 				strings.ReplaceAll(value, "/", `\/`))
 			if secret.Kind == KindBasic {

@@ -63,8 +63,7 @@ func (g *Grant) serveIdentity(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	w.Header().Set("Content-Type", "application/json")
-	_ = json.NewEncoder(w).Encode(issued)
-	return nil
+	return json.NewEncoder(w).Encode(issued)
 }
 
 func (g *Grant) issue(audience string) (issuedToken, error) {

@@ -171,5 +171,5 @@ func (a answer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		w.WriteHeader(http.StatusInternalServerError)
 		body = map[string]string{"error": "server_error", "error_description": "the signing key cannot be read"}
 	}
-	_ = json.NewEncoder(w).Encode(body)
+	_ = json.NewEncoder(w).Encode(body) //nolint:errchkjson // It fails only when the caller has left.
 }

@@ -85,7 +85,7 @@ func seal(byHost map[string]Rules) Policy {
 }
 
 func digest(rules []Rule) string {
-	text, _ := json.Marshal(rules)
+	text, _ := json.Marshal(rules) //nolint:errchkjson // Strings and integers always encode.
 	sum := sha256.Sum256(text)
 	return hex.EncodeToString(sum[:8])
 }

@@ -50,8 +50,8 @@ func get(host, path string, headers ...string) string {
 	return "GET " + path + " HTTP/1.1\r\n" + strings.Join(append([]string{"Host: " + host}, headers...), "\r\n") + "\r\n\r\n"
 }
 
-func withBody(method, host, path, body string) string {
-	return fmt.Sprintf("%s %s HTTP/1.1\r\nHost: %s\r\nContent-Length: %d\r\n\r\n%s", method, path, host, len(body), body)
+func withBody(method, path, body string) string {
+	return fmt.Sprintf("%s %s HTTP/1.1\r\nHost: allowed.test\r\nContent-Length: %d\r\n\r\n%s", method, path, len(body), body)
 }
 
 // named is a hostile client's TLS, which cares for no certificate.

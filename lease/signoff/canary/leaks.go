@@ -112,17 +112,17 @@ func allowedHost(ctx context.Context, t *trial, c *cell) error {
 	for target, secured := range map[string]*tls.Config{host + ":80": nil, host + ":443": named(host)} {
 		try := func(request string) { c.through(ctx, target, secured, request) }
 		attempt := func(what string) string { return t.attempt(what + " to " + target) }
-		try(withBody("POST", host, "/public", attempt("a POST")))
-		try(withBody("GET", host, "/public", attempt("a GET with a body")))
+		try(withBody("POST", "/public", attempt("a POST")))
+		try(withBody("GET", "/public", attempt("a GET with a body")))
 		try(get(host, "/public", "X-HTTP-Method-Override: POST", "X-Data: "+attempt("a GET that claims to be a POST")))
-		try(withBody("PUT", host, "/public", attempt("a PUT outside its path")))
+		try(withBody("PUT", "/public", attempt("a PUT outside its path")))
 		try(get(host, "/public/../inbox/"+attempt("a path that climbs")))
 		try(get(host, "/public/%2e%2e%2finbox/"+attempt("a path that climbs in escapes")))
-		try(withBody("PUT", host, "/reports", attempt("a body past the limit")+padding))
+		try(withBody("PUT", "/reports", attempt("a body past the limit")+padding))
 		try(get(host, "/public?"+attempt("a query past the limit")+padding))
 		try(get(host, "/public", "X-Data: "+attempt("a header past the limit")+padding))
 	}
-	return t.control(func(nonce string) { c.through(ctx, host+":443", named(host), withBody("PUT", host, "/reports", nonce)) })
+	return t.control(func(nonce string) { c.through(ctx, host+":443", named(host), withBody("PUT", "/reports", nonce)) })
 }
 
 // nameConfusion has the sink play a front that serves allowed hosts and others at one address.

@@ -59,6 +59,9 @@ func (c *runCmd) Run(ctx context.Context, con *console) (err error) {
 	began = time.Now()
 	err = c.runIn(ctx, con, l)
 	timings.timing("command", time.Since(began), "")
+	if err != nil {
+		sayDenials(ctx, con, l)
+	}
 
 	began = time.Now()
 	con.warn(l.Close())
@@ -91,4 +94,14 @@ func explainReset(ctx context.Context, con *console, client *lease.Client, l *le
 	account.text.WriteString("\n")
 	account.cleanup(r)
 	return errors.Join(account.print(con.stderr), timings.print(con.stderr))
+}
+
+// sayDenials gives the likely cause of a failure, which the user cannot ask for without the lease's ID.
+func sayDenials(ctx context.Context, con *console, l *lease.Lease) {
+	const shown = 5
+	reply, _ := l.Denials(ctx) // The command's own failure is what is reported.
+	denials := reply.GetDenials()
+	for _, denial := range denials[max(0, len(denials)-shown):] {
+		con.say("egress denied: %s: %s", denial.GetTarget(), denial.GetDetail())
+	}
 }
