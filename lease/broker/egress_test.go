@@ -52,6 +52,13 @@ func TestALeaseServesOnPort80AndStillReachesOtherHosts(t *testing.T) {
 		t.Errorf("got %q", got)
 	}
 	r.denied(broker.ReasonPort, "after.allowed.test:81")
+
+	// The next lease of the same cell finds nothing relayed until it looks a name up.
+	r.must(r.Guest.Stop(t.Context()))
+	r.allow(rule)
+	if got := r.shell(`wget -qO- http://127.77.0.2/; wget -qO- http://next.allowed.test/`); !strings.HasSuffix(got, "refused\nok") {
+		t.Errorf("the next lease got %q", got)
+	}
 }
 
 func TestTheHostDialsOnlyTheAddressesThatItChecked(t *testing.T) {
