@@ -75,7 +75,7 @@ func digest(b []byte) string {
 }
 
 func sealMessage(sections map[string]string) []byte {
-	body, _ := json.Marshal(sections) // strings always marshal
+	body, _ := json.Marshal(sections) //nolint:errchkjson // Strings always marshal.
 	return dsse.PAE(sealType, body)
 }
 
