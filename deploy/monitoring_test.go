@@ -229,7 +229,10 @@ func grafanaQueries(t *testing.T) (queries []string) {
 
 // hasData does not count NaN, which Grafana draws as nothing.
 func hasData(t *testing.T, server, query string) bool {
-	response := must(http.PostForm("http://"+server+"/api/v1/query", url.Values{"query": {query}}))
+	response, err := http.PostForm("http://"+server+"/api/v1/query", url.Values{"query": {query}})
+	if err != nil {
+		t.Fatal(err)
+	}
 	defer response.Body.Close()
 	var reply struct {
 		Error string

@@ -14,9 +14,11 @@ import (
 func TestTheHistoryIsBoundedAndItsFiguresCoverOnlyTheirPeriod(t *testing.T) {
 	registry, now := prometheus.NewRegistry(), time.Now()
 	took := promauto.With(registry).NewHistogramVec(prometheus.HistogramOpts{
-		Name: "warmpool_acquire_duration_seconds", Buckets: []float64{.001, .002, .3, 1},
+		Name: "warmpool_acquire_duration_seconds", Help: "Acquire times.", Buckets: []float64{.001, .002, .3, 1},
 	}, []string{"template"}).WithLabelValues("t")
-	claims := promauto.With(registry).NewCounterVec(prometheus.CounterOpts{Name: "warmpool_claims_total"}, []string{"template", "result"})
+	claims := promauto.With(registry).NewCounterVec(prometheus.CounterOpts{
+		Name: "warmpool_claims_total", Help: "Acquires.",
+	}, []string{"template", "result"})
 	h := newHistory(registry, now)
 	pass := func(d time.Duration, result string, seconds float64) []sample {
 		for range d / step {
