@@ -27,7 +27,7 @@ type (
 	Secret = api.Secret
 )
 
-// NoWait, as a Request's Wait, takes only an instance that is ready.
+// NoWait is the Wait of a Request that takes only an instance that is ready.
 const NoWait time.Duration = -1
 
 // Request asks for a lease. A zero field leaves the choice to the service.

@@ -164,7 +164,7 @@ func (l *Lease) Start(ctx context.Context, c Command) (*Process, error) {
 	return l.Process(command.GetId()), nil
 }
 
-// OpenStdin, as the Stdin of a command given to Start, keeps its input open for Attach.
+// OpenStdin is the Stdin with which Start keeps a command's input open for Attach.
 var OpenStdin io.Reader = &io.LimitedReader{}
 
 // StartError is returned by Start for a program that is missing or cannot be run.

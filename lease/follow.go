@@ -32,7 +32,7 @@ type follower struct {
 	exit     *api.Exit
 	// events counts those of the current connection.
 	events int
-	fail  context.CancelCauseFunc
+	fail   context.CancelCauseFunc
 }
 
 // errDropped is a connection that broke after it had worked, which earns a fresh run of retries.

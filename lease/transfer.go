@@ -131,7 +131,7 @@ type upload struct {
 
 func (u *upload) Read(p []byte) (int, error) {
 	n, err := u.content.Read(p)
-	if err != nil && err != io.EOF { //nolint:errorlint // Only the bare value is a clean end.
+	if err != nil && err != io.EOF {
 		select {
 		case u.failed <- err:
 		default:

@@ -106,7 +106,7 @@ func (u *unpacker) fill(file *os.File) error {
 func (u *unpacker) tree() error {
 	for {
 		header, err := u.archive.Next()
-		if err == io.EOF { //nolint:errorlint // Only the bare value is a clean end.
+		if err == io.EOF {
 			return nil
 		} else if err != nil {
 			return err
