@@ -86,8 +86,9 @@ func (r *reply) endWith(lease context.Context) {
 	set := make(chan struct{})
 	stop := context.AfterFunc(lease, func() {
 		defer close(set)
-		control, deadline := http.NewResponseController(r.ResponseWriter), time.Now().Add(lastWords)
-		_, _ = control.SetReadDeadline(deadline), control.SetWriteDeadline(deadline)
+		control := http.NewResponseController(r.ResponseWriter)
+		_ = control.SetReadDeadline(time.Now().Add(lastWords / 2)) // Which leaves time to say why.
+		_ = control.SetWriteDeadline(time.Now().Add(lastWords))
 	})
 	r.release = func() {
 		if !stop() {
