@@ -141,7 +141,7 @@ func New(ctx context.Context, config Config) (*Service, error) {
 	if err := s.inherit(ctx); err != nil {
 		return nil, fmt.Errorf("take over from the last run: %w", err)
 	}
-	s.loops.Go(func() { s.schedule.run(s.closing) })
+	s.loops.Go(func() { s.schedule.run(s.patience) })
 	s.loops.Go(func() { s.keepPruned(s.closing) })
 	return s, nil
 }

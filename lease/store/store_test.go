@@ -266,6 +266,13 @@ func TestFormatOneIsStillRead(t *testing.T) {
 	whole(t, s, active(2, "acme"), 0, 0)
 }
 
+func TestFormatTwoIsStillRead(t *testing.T) {
+	s := openAt(t, fromSQL(t, string(must(os.ReadFile("testdata/format-2.sql")))))
+	if record := must(s.Get(t.Context(), "ls-2")); record.Lease.GetId() != "ls-2" || string(record.Resume) != "\x01\x02" {
+		t.Errorf("the lease: %+v", record)
+	}
+}
+
 func TestWhatIsNotOurFormatIsRefusedByName(t *testing.T) {
 	garbage := filepath.Join(t.TempDir(), "records.db")
 	check(t, os.WriteFile(garbage, []byte(strings.Repeat("garbage ", 1000)), 0o600))

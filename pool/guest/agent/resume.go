@@ -129,7 +129,16 @@ func (l *link) finish(exit *wire.Exit) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.exit = exit
+	l.replace(nil) // The stream holds the request, which may be large.
 	close(l.ended)
+}
+
+func (l *link) replace(stream *wire.Stream) {
+	if l.stream != nil {
+		arrived, closed := l.stream.Arrived()
+		l.earlierInput, l.inputClosed = l.earlierInput+arrived, l.inputClosed || closed
+	}
+	l.stream = stream
 }
 
 // retire moves a command that has ended to those that are remembered.
@@ -200,8 +209,7 @@ func (c *cell) resume(request *wire.Resume, stream *wire.Stream) (wire.Message, 
 	c.mu.Unlock()
 
 	l.mu.Lock()
-	arrived, closed := l.stream.Arrived()
-	l.stream, l.earlierInput, l.inputClosed = stream, l.earlierInput+arrived, l.inputClosed || closed
+	l.replace(stream)
 	state.Start, state.End, state.Input, state.InputClosed, state.Ended = l.start, l.end, l.earlierInput, l.inputClosed, l.exit != nil
 	tail := slices.Clone(l.tail)
 	if state.Ended {

@@ -22,11 +22,13 @@ func samples() []Message {
 		&Begin{Env: []string{"B=2", ""}, Marker: []byte{3}, Now: 7}, &Stop{Baseline: true}, &Rung{Step: StepEnv, Hostname: "h"},
 		&Plant{Seed: []byte{4}}, &Survey{},
 		&Report{Files: found, Keys: found, Env: []string{"C=3"}, Hostname: "h", BootID: "b", Entropy: []byte{5}, Now: 8},
-		&Exec{Argv: []string{"sh", "\xff"}, Env: []string{"D=4"}, User: "u", Dir: "d", Stdin: true, TTY: true, Cols: 80, Rows: 65535, Timeout: time.Hour},
+		&Exec{Argv: []string{"sh", "\xff"}, Env: []string{"D=4"}, User: "u", Dir: "d", Stdin: true, TTY: true, Cols: 80, Rows: 65535, Timeout: time.Hour, Label: []byte{6}},
 		&Started{Exec: 1, PID: 2}, &Exit{Reason: TimedOut, Code: 137, Signal: 9, Message: "m"}, &Signal{Exec: 1, Signal: 2}, &Resize{Exec: 1, Cols: 2, Rows: 3},
 		&FileOp{Verb: Move, Path: "a", To: "b", User: "u", Recursive: true},
 		&Entry{Name: "n", Mode: fs.ModeDir | 0o755, Size: 1, ModTime: 2, UID: 3, GID: 4, Owner: "o", Group: "g", Link: "l", Xattrs: []string{"k", "v"}},
 		&Dial{Addr: "a"}, &Listen{Addr: "a"}, &Egress{Addr: "a", Datagram: true},
+		&Commands{}, &Resume{Exec: 1}, &Relabel{Exec: 1, Label: []byte{7}},
+		&Command{Exec: 1, PID: 2, Label: []byte{8}, Start: 3, End: 4, Input: 5, InputClosed: true, Ended: true},
 	}
 }
 
