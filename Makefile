@@ -16,7 +16,7 @@ GENERATORS := github.com/bufbuild/buf/cmd/buf@v1.75.0 \
 	connectrpc.com/connect/cmd/protoc-gen-connect-go@v1.21.1
 
 # The packages whose tests need root, as a regular expression.
-ROOT_TESTS := /(pool/driver/(cgroup|firecracker|oci)|lease/broker/clients)$$|/lease/signoff/sandboxes$$
+ROOT_TESTS := /(pool/driver/(cgroup|firecracker|oci)|lease/broker/clients)$$|/lease/signoff/sandboxes$$|/(lease/cluster|bench/faults)$$
 TESTFLAGS ?= -race -timeout 10m
 # Firecracker's API spec is not ours to ship. Where this names it, the driver's requests are checked against it.
 ifdef FIRECRACKER_API_SPEC

@@ -34,6 +34,8 @@ type Claim[I Instance] struct {
 	pool     *Pool[I]
 	slot     *slot[I]
 	released bool
+	// boundTo is who the instance was kept for before this claim.
+	boundTo binding
 }
 
 // Acquire hands out a ready instance: the subject's own if there is one. It
@@ -174,8 +176,9 @@ func (g *group[I]) hand(s *slot[I], w *waiter[I]) {
 		return
 	}
 	s.leases++
+	claim := &Claim[I]{Instance: s.instance, Reused: s.leases > 1, Waited: now.Sub(w.since), pool: p, slot: s, boundTo: s.holder}
 	p.move(s, Leased, w.holder)
-	g.queue.answer(w, &Claim[I]{Instance: s.instance, Reused: s.leases > 1, Waited: now.Sub(w.since), pool: p, slot: s}, nil)
+	g.queue.answer(w, claim, nil)
 }
 
 func (g *group[I]) tooOld(s *slot[I]) bool { return g.pool.clock.Since(s.firstLease) >= g.MaxAge }

@@ -24,12 +24,13 @@ const (
 )
 
 // transitions lists where each state may lead. A reset that escalates goes back to Resetting.
+// Only Claim.Return leads from Leased to Ready.
 var transitions = map[State][]State{
 	"":        {Starting, Leased},
 	Starting:  {Proving, Destroyed},
 	Proving:   {Ready, Resetting, Destroyed},
 	Ready:     {Leased, Resetting, Destroyed},
-	Leased:    {Resetting, Destroyed},
+	Leased:    {Resetting, Ready, Destroyed},
 	Resetting: {Resetting, Proving, Destroyed},
 }
 

@@ -44,5 +44,18 @@ const (
 	TemplateRemoved = "removed"
 )
 
+// The states of a node.
+const (
+	NodeStarting = "starting"
+	NodeServing  = "serving"
+	NodeDraining = "draining"
+	// NodeStopped has left its leases running, for its next start.
+	NodeStopped = "stopped"
+	// NodeCutOff answers other nodes, but Redis does not hear it. NodeSilent is heard by neither.
+	NodeCutOff = "cut_off"
+	NodeSilent = "silent"
+	NodeLost   = "lost"
+)
+
 // DefaultTemplate is the template of a request that names none.
 const DefaultTemplate = "default"

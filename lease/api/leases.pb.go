@@ -476,8 +476,10 @@ type Lease struct {
 	Verdicts []*Verdict `protobuf:"bytes,11,rep,name=verdicts,proto3" json:"verdicts,omitempty"`
 	Outputs  []*Output  `protobuf:"bytes,12,rep,name=outputs,proto3" json:"outputs,omitempty"`
 	// Whether an instance was ready when the request came.
-	Warm          bool   `protobuf:"varint,13,opt,name=warm,proto3" json:"warm,omitempty"`
-	TraceId       string `protobuf:"bytes,14,opt,name=trace_id,json=traceId,proto3" json:"trace_id,omitempty"`
+	Warm    bool   `protobuf:"varint,13,opt,name=warm,proto3" json:"warm,omitempty"`
+	TraceId string `protobuf:"bytes,14,opt,name=trace_id,json=traceId,proto3" json:"trace_id,omitempty"`
+	// The ID of the node that runs it, in a pool of several.
+	Node          string `protobuf:"bytes,20,opt,name=node,proto3" json:"node,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -606,6 +608,13 @@ func (x *Lease) GetWarm() bool {
 func (x *Lease) GetTraceId() string {
 	if x != nil {
 		return x.TraceId
+	}
+	return ""
+}
+
+func (x *Lease) GetNode() string {
+	if x != nil {
+		return x.Node
 	}
 	return ""
 }
@@ -2442,7 +2451,7 @@ const file_warmpool_v1_leases_proto_rawDesc = "" +
 	"\x04kind\x18\x03 \x01(\tR\x04kind\x12\x16\n" +
 	"\x06header\x18\x04 \x01(\tR\x06header\x12\x12\n" +
 	"\x04user\x18\x05 \x01(\tR\x04user\x12\x19\n" +
-	"\x05value\x18\x06 \x01(\tB\x03\x80\x01\x01R\x05value\"\x98\x04\n" +
+	"\x05value\x18\x06 \x01(\tB\x03\x80\x01\x01R\x05value\"\xac\x04\n" +
 	"\x05Lease\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x121\n" +
@@ -2463,7 +2472,8 @@ const file_warmpool_v1_leases_proto_rawDesc = "" +
 	"\bverdicts\x18\v \x03(\v2\x14.warmpool.v1.VerdictR\bverdicts\x12-\n" +
 	"\aoutputs\x18\f \x03(\v2\x13.warmpool.v1.OutputR\aoutputs\x12\x12\n" +
 	"\x04warm\x18\r \x01(\bR\x04warm\x12\x19\n" +
-	"\btrace_id\x18\x0e \x01(\tR\atraceId\"\xec\x04\n" +
+	"\btrace_id\x18\x0e \x01(\tR\atraceId\x12\x12\n" +
+	"\x04node\x18\x14 \x01(\tR\x04node\"\xec\x04\n" +
 	"\bContract\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x18\n" +
 	"\asubject\x18\x02 \x01(\tR\asubject\x12\x15\n" +

@@ -58,8 +58,115 @@ func (*GetStatusRequest) Descriptor() ([]byte, []int) {
 	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{0}
 }
 
+// NodeStatus is one node of a pool whose store is Redis.
+type NodeStatus struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Name  string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// Where other nodes reach it.
+	Address string `protobuf:"bytes,3,opt,name=address,proto3" json:"address,omitempty"`
+	// "starting", "serving", "draining", "stopped", "cut_off", "silent" or "lost".
+	State string `protobuf:"bytes,4,opt,name=state,proto3" json:"state,omitempty"`
+	// Whether it is the node that answered.
+	Self      bool                   `protobuf:"varint,5,opt,name=self,proto3" json:"self,omitempty"`
+	HeardAt   *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=heard_at,json=heardAt,proto3" json:"heard_at,omitempty"`
+	Templates []*TemplateStatus      `protobuf:"bytes,7,rep,name=templates,proto3" json:"templates,omitempty"`
+	// Why it did not give its templates, if it was asked.
+	Error         string `protobuf:"bytes,8,opt,name=error,proto3" json:"error,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *NodeStatus) Reset() {
+	*x = NodeStatus{}
+	mi := &file_warmpool_v1_operator_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *NodeStatus) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*NodeStatus) ProtoMessage() {}
+
+func (x *NodeStatus) ProtoReflect() protoreflect.Message {
+	mi := &file_warmpool_v1_operator_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use NodeStatus.ProtoReflect.Descriptor instead.
+func (*NodeStatus) Descriptor() ([]byte, []int) {
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *NodeStatus) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *NodeStatus) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *NodeStatus) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
+func (x *NodeStatus) GetState() string {
+	if x != nil {
+		return x.State
+	}
+	return ""
+}
+
+func (x *NodeStatus) GetSelf() bool {
+	if x != nil {
+		return x.Self
+	}
+	return false
+}
+
+func (x *NodeStatus) GetHeardAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.HeardAt
+	}
+	return nil
+}
+
+func (x *NodeStatus) GetTemplates() []*TemplateStatus {
+	if x != nil {
+		return x.Templates
+	}
+	return nil
+}
+
+func (x *NodeStatus) GetError() string {
+	if x != nil {
+		return x.Error
+	}
+	return ""
+}
+
 type GetStatusResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
+	// For the operator of several nodes: all of them. The other fields are those of the node that answered.
+	Nodes []*NodeStatus `protobuf:"bytes,15,rep,name=nodes,proto3" json:"nodes,omitempty"`
 	// The caller.
 	Tenant   *Tenant `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	Operator bool    `protobuf:"varint,2,opt,name=operator,proto3" json:"operator,omitempty"`
@@ -77,7 +184,7 @@ type GetStatusResponse struct {
 
 func (x *GetStatusResponse) Reset() {
 	*x = GetStatusResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[1]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -89,7 +196,7 @@ func (x *GetStatusResponse) String() string {
 func (*GetStatusResponse) ProtoMessage() {}
 
 func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[1]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -102,7 +209,14 @@ func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusResponse.ProtoReflect.Descriptor instead.
 func (*GetStatusResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{1}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *GetStatusResponse) GetNodes() []*NodeStatus {
+	if x != nil {
+		return x.Nodes
+	}
+	return nil
 }
 
 func (x *GetStatusResponse) GetTenant() *Tenant {
@@ -156,7 +270,7 @@ type SetDrainingRequest struct {
 
 func (x *SetDrainingRequest) Reset() {
 	*x = SetDrainingRequest{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[2]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -168,7 +282,7 @@ func (x *SetDrainingRequest) String() string {
 func (*SetDrainingRequest) ProtoMessage() {}
 
 func (x *SetDrainingRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[2]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -181,7 +295,7 @@ func (x *SetDrainingRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetDrainingRequest.ProtoReflect.Descriptor instead.
 func (*SetDrainingRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{2}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *SetDrainingRequest) GetDraining() bool {
@@ -199,7 +313,7 @@ type SetDrainingResponse struct {
 
 func (x *SetDrainingResponse) Reset() {
 	*x = SetDrainingResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[3]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -211,7 +325,7 @@ func (x *SetDrainingResponse) String() string {
 func (*SetDrainingResponse) ProtoMessage() {}
 
 func (x *SetDrainingResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[3]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -224,7 +338,7 @@ func (x *SetDrainingResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetDrainingResponse.ProtoReflect.Descriptor instead.
 func (*SetDrainingResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{3}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{4}
 }
 
 // TemplateStatus shows a tenant the fields up to `ready`, and the operator all.
@@ -258,7 +372,7 @@ type TemplateStatus struct {
 
 func (x *TemplateStatus) Reset() {
 	*x = TemplateStatus{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[4]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -270,7 +384,7 @@ func (x *TemplateStatus) String() string {
 func (*TemplateStatus) ProtoMessage() {}
 
 func (x *TemplateStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[4]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -283,7 +397,7 @@ func (x *TemplateStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TemplateStatus.ProtoReflect.Descriptor instead.
 func (*TemplateStatus) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{4}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *TemplateStatus) GetName() string {
@@ -439,7 +553,7 @@ type InstanceStatus struct {
 
 func (x *InstanceStatus) Reset() {
 	*x = InstanceStatus{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[5]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -451,7 +565,7 @@ func (x *InstanceStatus) String() string {
 func (*InstanceStatus) ProtoMessage() {}
 
 func (x *InstanceStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[5]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -464,7 +578,7 @@ func (x *InstanceStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InstanceStatus.ProtoReflect.Descriptor instead.
 func (*InstanceStatus) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{5}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *InstanceStatus) GetId() string {
@@ -542,7 +656,7 @@ type Tenant struct {
 
 func (x *Tenant) Reset() {
 	*x = Tenant{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[6]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -554,7 +668,7 @@ func (x *Tenant) String() string {
 func (*Tenant) ProtoMessage() {}
 
 func (x *Tenant) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[6]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -567,7 +681,7 @@ func (x *Tenant) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Tenant.ProtoReflect.Descriptor instead.
 func (*Tenant) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{6}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Tenant) GetName() string {
@@ -631,7 +745,7 @@ type Key struct {
 
 func (x *Key) Reset() {
 	*x = Key{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[7]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -643,7 +757,7 @@ func (x *Key) String() string {
 func (*Key) ProtoMessage() {}
 
 func (x *Key) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[7]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -656,7 +770,7 @@ func (x *Key) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Key.ProtoReflect.Descriptor instead.
 func (*Key) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{7}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Key) GetId() string {
@@ -692,7 +806,7 @@ type CreateTenantRequest struct {
 
 func (x *CreateTenantRequest) Reset() {
 	*x = CreateTenantRequest{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[8]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -704,7 +818,7 @@ func (x *CreateTenantRequest) String() string {
 func (*CreateTenantRequest) ProtoMessage() {}
 
 func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[8]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -717,7 +831,7 @@ func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTenantRequest.ProtoReflect.Descriptor instead.
 func (*CreateTenantRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{8}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *CreateTenantRequest) GetName() string {
@@ -758,7 +872,7 @@ type CreateTenantResponse struct {
 
 func (x *CreateTenantResponse) Reset() {
 	*x = CreateTenantResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[9]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -770,7 +884,7 @@ func (x *CreateTenantResponse) String() string {
 func (*CreateTenantResponse) ProtoMessage() {}
 
 func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[9]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -783,7 +897,7 @@ func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTenantResponse.ProtoReflect.Descriptor instead.
 func (*CreateTenantResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{9}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *CreateTenantResponse) GetTenant() *Tenant {
@@ -813,7 +927,7 @@ type UpdateTenantRequest struct {
 
 func (x *UpdateTenantRequest) Reset() {
 	*x = UpdateTenantRequest{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[10]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -825,7 +939,7 @@ func (x *UpdateTenantRequest) String() string {
 func (*UpdateTenantRequest) ProtoMessage() {}
 
 func (x *UpdateTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[10]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -838,7 +952,7 @@ func (x *UpdateTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateTenantRequest.ProtoReflect.Descriptor instead.
 func (*UpdateTenantRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{10}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *UpdateTenantRequest) GetName() string {
@@ -878,7 +992,7 @@ type UpdateTenantResponse struct {
 
 func (x *UpdateTenantResponse) Reset() {
 	*x = UpdateTenantResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[11]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -890,7 +1004,7 @@ func (x *UpdateTenantResponse) String() string {
 func (*UpdateTenantResponse) ProtoMessage() {}
 
 func (x *UpdateTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[11]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -903,7 +1017,7 @@ func (x *UpdateTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateTenantResponse.ProtoReflect.Descriptor instead.
 func (*UpdateTenantResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{11}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *UpdateTenantResponse) GetTenant() *Tenant {
@@ -921,7 +1035,7 @@ type ListTenantsRequest struct {
 
 func (x *ListTenantsRequest) Reset() {
 	*x = ListTenantsRequest{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[12]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -933,7 +1047,7 @@ func (x *ListTenantsRequest) String() string {
 func (*ListTenantsRequest) ProtoMessage() {}
 
 func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[12]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -946,7 +1060,7 @@ func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsRequest.ProtoReflect.Descriptor instead.
 func (*ListTenantsRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{12}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{13}
 }
 
 type ListTenantsResponse struct {
@@ -958,7 +1072,7 @@ type ListTenantsResponse struct {
 
 func (x *ListTenantsResponse) Reset() {
 	*x = ListTenantsResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[13]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -970,7 +1084,7 @@ func (x *ListTenantsResponse) String() string {
 func (*ListTenantsResponse) ProtoMessage() {}
 
 func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[13]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -983,7 +1097,7 @@ func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsResponse.ProtoReflect.Descriptor instead.
 func (*ListTenantsResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{13}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ListTenantsResponse) GetTenants() []*Tenant {
@@ -1004,7 +1118,7 @@ type RotateKeyRequest struct {
 
 func (x *RotateKeyRequest) Reset() {
 	*x = RotateKeyRequest{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[14]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1016,7 +1130,7 @@ func (x *RotateKeyRequest) String() string {
 func (*RotateKeyRequest) ProtoMessage() {}
 
 func (x *RotateKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[14]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1029,7 +1143,7 @@ func (x *RotateKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RotateKeyRequest.ProtoReflect.Descriptor instead.
 func (*RotateKeyRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{14}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *RotateKeyRequest) GetTenant() string {
@@ -1056,7 +1170,7 @@ type RotateKeyResponse struct {
 
 func (x *RotateKeyResponse) Reset() {
 	*x = RotateKeyResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[15]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1068,7 +1182,7 @@ func (x *RotateKeyResponse) String() string {
 func (*RotateKeyResponse) ProtoMessage() {}
 
 func (x *RotateKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[15]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1081,7 +1195,7 @@ func (x *RotateKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RotateKeyResponse.ProtoReflect.Descriptor instead.
 func (*RotateKeyResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{15}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *RotateKeyResponse) GetTenant() *Tenant {
@@ -1107,7 +1221,7 @@ type RevokeKeyRequest struct {
 
 func (x *RevokeKeyRequest) Reset() {
 	*x = RevokeKeyRequest{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[16]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1119,7 +1233,7 @@ func (x *RevokeKeyRequest) String() string {
 func (*RevokeKeyRequest) ProtoMessage() {}
 
 func (x *RevokeKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[16]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1132,7 +1246,7 @@ func (x *RevokeKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeKeyRequest.ProtoReflect.Descriptor instead.
 func (*RevokeKeyRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{16}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *RevokeKeyRequest) GetKeyId() string {
@@ -1151,7 +1265,7 @@ type RevokeKeyResponse struct {
 
 func (x *RevokeKeyResponse) Reset() {
 	*x = RevokeKeyResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[17]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1163,7 +1277,7 @@ func (x *RevokeKeyResponse) String() string {
 func (*RevokeKeyResponse) ProtoMessage() {}
 
 func (x *RevokeKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[17]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1176,7 +1290,7 @@ func (x *RevokeKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeKeyResponse.ProtoReflect.Descriptor instead.
 func (*RevokeKeyResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{17}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *RevokeKeyResponse) GetTenant() *Tenant {
@@ -1199,7 +1313,7 @@ type GetUsageRequest struct {
 
 func (x *GetUsageRequest) Reset() {
 	*x = GetUsageRequest{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[18]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1211,7 +1325,7 @@ func (x *GetUsageRequest) String() string {
 func (*GetUsageRequest) ProtoMessage() {}
 
 func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[18]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1224,7 +1338,7 @@ func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageRequest.ProtoReflect.Descriptor instead.
 func (*GetUsageRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{18}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *GetUsageRequest) GetTenant() string {
@@ -1257,7 +1371,7 @@ type GetUsageResponse struct {
 
 func (x *GetUsageResponse) Reset() {
 	*x = GetUsageResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[19]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1269,7 +1383,7 @@ func (x *GetUsageResponse) String() string {
 func (*GetUsageResponse) ProtoMessage() {}
 
 func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[19]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1282,7 +1396,7 @@ func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageResponse.ProtoReflect.Descriptor instead.
 func (*GetUsageResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{19}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *GetUsageResponse) GetUsage() []*Usage {
@@ -1305,7 +1419,7 @@ type Usage struct {
 
 func (x *Usage) Reset() {
 	*x = Usage{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[20]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1317,7 +1431,7 @@ func (x *Usage) String() string {
 func (*Usage) ProtoMessage() {}
 
 func (x *Usage) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[20]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1330,7 +1444,7 @@ func (x *Usage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Usage.ProtoReflect.Descriptor instead.
 func (*Usage) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{20}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Usage) GetTenant() string {
@@ -1380,7 +1494,7 @@ type ListAuditRequest struct {
 
 func (x *ListAuditRequest) Reset() {
 	*x = ListAuditRequest{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[21]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1392,7 +1506,7 @@ func (x *ListAuditRequest) String() string {
 func (*ListAuditRequest) ProtoMessage() {}
 
 func (x *ListAuditRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[21]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1405,7 +1519,7 @@ func (x *ListAuditRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAuditRequest.ProtoReflect.Descriptor instead.
 func (*ListAuditRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{21}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ListAuditRequest) GetTenant() string {
@@ -1439,7 +1553,7 @@ type ListAuditResponse struct {
 
 func (x *ListAuditResponse) Reset() {
 	*x = ListAuditResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[22]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1451,7 +1565,7 @@ func (x *ListAuditResponse) String() string {
 func (*ListAuditResponse) ProtoMessage() {}
 
 func (x *ListAuditResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[22]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1464,7 +1578,7 @@ func (x *ListAuditResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAuditResponse.ProtoReflect.Descriptor instead.
 func (*ListAuditResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{22}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ListAuditResponse) GetEvents() []*AuditEvent {
@@ -1498,7 +1612,7 @@ type AuditEvent struct {
 
 func (x *AuditEvent) Reset() {
 	*x = AuditEvent{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[23]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1510,7 +1624,7 @@ func (x *AuditEvent) String() string {
 func (*AuditEvent) ProtoMessage() {}
 
 func (x *AuditEvent) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[23]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1523,7 +1637,7 @@ func (x *AuditEvent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuditEvent.ProtoReflect.Descriptor instead.
 func (*AuditEvent) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{23}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *AuditEvent) GetTime() *timestamppb.Timestamp {
@@ -1573,8 +1687,19 @@ var File_warmpool_v1_operator_proto protoreflect.FileDescriptor
 const file_warmpool_v1_operator_proto_rawDesc = "" +
 	"\n" +
 	"\x1awarmpool/v1/operator.proto\x12\vwarmpool.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n" +
-	"\x10GetStatusRequest\"\xf6\x01\n" +
-	"\x11GetStatusResponse\x12+\n" +
+	"\x10GetStatusRequest\"\xfc\x01\n" +
+	"\n" +
+	"NodeStatus\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x18\n" +
+	"\aaddress\x18\x03 \x01(\tR\aaddress\x12\x14\n" +
+	"\x05state\x18\x04 \x01(\tR\x05state\x12\x12\n" +
+	"\x04self\x18\x05 \x01(\bR\x04self\x125\n" +
+	"\bheard_at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\aheardAt\x129\n" +
+	"\ttemplates\x18\a \x03(\v2\x1b.warmpool.v1.TemplateStatusR\ttemplates\x12\x14\n" +
+	"\x05error\x18\b \x01(\tR\x05error\"\xa5\x02\n" +
+	"\x11GetStatusResponse\x12-\n" +
+	"\x05nodes\x18\x0f \x03(\v2\x17.warmpool.v1.NodeStatusR\x05nodes\x12+\n" +
 	"\x06tenant\x18\x01 \x01(\v2\x13.warmpool.v1.TenantR\x06tenant\x12\x1a\n" +
 	"\boperator\x18\x02 \x01(\bR\boperator\x12\x14\n" +
 	"\x05ready\x18\x03 \x01(\bR\x05ready\x129\n" +
@@ -1715,75 +1840,79 @@ func file_warmpool_v1_operator_proto_rawDescGZIP() []byte {
 	return file_warmpool_v1_operator_proto_rawDescData
 }
 
-var file_warmpool_v1_operator_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
+var file_warmpool_v1_operator_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
 var file_warmpool_v1_operator_proto_goTypes = []any{
 	(*GetStatusRequest)(nil),      // 0: warmpool.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),     // 1: warmpool.v1.GetStatusResponse
-	(*SetDrainingRequest)(nil),    // 2: warmpool.v1.SetDrainingRequest
-	(*SetDrainingResponse)(nil),   // 3: warmpool.v1.SetDrainingResponse
-	(*TemplateStatus)(nil),        // 4: warmpool.v1.TemplateStatus
-	(*InstanceStatus)(nil),        // 5: warmpool.v1.InstanceStatus
-	(*Tenant)(nil),                // 6: warmpool.v1.Tenant
-	(*Key)(nil),                   // 7: warmpool.v1.Key
-	(*CreateTenantRequest)(nil),   // 8: warmpool.v1.CreateTenantRequest
-	(*CreateTenantResponse)(nil),  // 9: warmpool.v1.CreateTenantResponse
-	(*UpdateTenantRequest)(nil),   // 10: warmpool.v1.UpdateTenantRequest
-	(*UpdateTenantResponse)(nil),  // 11: warmpool.v1.UpdateTenantResponse
-	(*ListTenantsRequest)(nil),    // 12: warmpool.v1.ListTenantsRequest
-	(*ListTenantsResponse)(nil),   // 13: warmpool.v1.ListTenantsResponse
-	(*RotateKeyRequest)(nil),      // 14: warmpool.v1.RotateKeyRequest
-	(*RotateKeyResponse)(nil),     // 15: warmpool.v1.RotateKeyResponse
-	(*RevokeKeyRequest)(nil),      // 16: warmpool.v1.RevokeKeyRequest
-	(*RevokeKeyResponse)(nil),     // 17: warmpool.v1.RevokeKeyResponse
-	(*GetUsageRequest)(nil),       // 18: warmpool.v1.GetUsageRequest
-	(*GetUsageResponse)(nil),      // 19: warmpool.v1.GetUsageResponse
-	(*Usage)(nil),                 // 20: warmpool.v1.Usage
-	(*ListAuditRequest)(nil),      // 21: warmpool.v1.ListAuditRequest
-	(*ListAuditResponse)(nil),     // 22: warmpool.v1.ListAuditResponse
-	(*AuditEvent)(nil),            // 23: warmpool.v1.AuditEvent
-	(*timestamppb.Timestamp)(nil), // 24: google.protobuf.Timestamp
+	(*NodeStatus)(nil),            // 1: warmpool.v1.NodeStatus
+	(*GetStatusResponse)(nil),     // 2: warmpool.v1.GetStatusResponse
+	(*SetDrainingRequest)(nil),    // 3: warmpool.v1.SetDrainingRequest
+	(*SetDrainingResponse)(nil),   // 4: warmpool.v1.SetDrainingResponse
+	(*TemplateStatus)(nil),        // 5: warmpool.v1.TemplateStatus
+	(*InstanceStatus)(nil),        // 6: warmpool.v1.InstanceStatus
+	(*Tenant)(nil),                // 7: warmpool.v1.Tenant
+	(*Key)(nil),                   // 8: warmpool.v1.Key
+	(*CreateTenantRequest)(nil),   // 9: warmpool.v1.CreateTenantRequest
+	(*CreateTenantResponse)(nil),  // 10: warmpool.v1.CreateTenantResponse
+	(*UpdateTenantRequest)(nil),   // 11: warmpool.v1.UpdateTenantRequest
+	(*UpdateTenantResponse)(nil),  // 12: warmpool.v1.UpdateTenantResponse
+	(*ListTenantsRequest)(nil),    // 13: warmpool.v1.ListTenantsRequest
+	(*ListTenantsResponse)(nil),   // 14: warmpool.v1.ListTenantsResponse
+	(*RotateKeyRequest)(nil),      // 15: warmpool.v1.RotateKeyRequest
+	(*RotateKeyResponse)(nil),     // 16: warmpool.v1.RotateKeyResponse
+	(*RevokeKeyRequest)(nil),      // 17: warmpool.v1.RevokeKeyRequest
+	(*RevokeKeyResponse)(nil),     // 18: warmpool.v1.RevokeKeyResponse
+	(*GetUsageRequest)(nil),       // 19: warmpool.v1.GetUsageRequest
+	(*GetUsageResponse)(nil),      // 20: warmpool.v1.GetUsageResponse
+	(*Usage)(nil),                 // 21: warmpool.v1.Usage
+	(*ListAuditRequest)(nil),      // 22: warmpool.v1.ListAuditRequest
+	(*ListAuditResponse)(nil),     // 23: warmpool.v1.ListAuditResponse
+	(*AuditEvent)(nil),            // 24: warmpool.v1.AuditEvent
+	(*timestamppb.Timestamp)(nil), // 25: google.protobuf.Timestamp
 }
 var file_warmpool_v1_operator_proto_depIdxs = []int32{
-	6,  // 0: warmpool.v1.GetStatusResponse.tenant:type_name -> warmpool.v1.Tenant
-	4,  // 1: warmpool.v1.GetStatusResponse.templates:type_name -> warmpool.v1.TemplateStatus
-	24, // 2: warmpool.v1.TemplateStatus.retry_at:type_name -> google.protobuf.Timestamp
-	5,  // 3: warmpool.v1.TemplateStatus.instances:type_name -> warmpool.v1.InstanceStatus
-	24, // 4: warmpool.v1.InstanceStatus.since:type_name -> google.protobuf.Timestamp
-	24, // 5: warmpool.v1.Tenant.created_at:type_name -> google.protobuf.Timestamp
-	7,  // 6: warmpool.v1.Tenant.keys:type_name -> warmpool.v1.Key
-	24, // 7: warmpool.v1.Key.created_at:type_name -> google.protobuf.Timestamp
-	24, // 8: warmpool.v1.Key.expires_at:type_name -> google.protobuf.Timestamp
-	6,  // 9: warmpool.v1.CreateTenantResponse.tenant:type_name -> warmpool.v1.Tenant
-	6,  // 10: warmpool.v1.UpdateTenantResponse.tenant:type_name -> warmpool.v1.Tenant
-	6,  // 11: warmpool.v1.ListTenantsResponse.tenants:type_name -> warmpool.v1.Tenant
-	6,  // 12: warmpool.v1.RotateKeyResponse.tenant:type_name -> warmpool.v1.Tenant
-	6,  // 13: warmpool.v1.RevokeKeyResponse.tenant:type_name -> warmpool.v1.Tenant
-	20, // 14: warmpool.v1.GetUsageResponse.usage:type_name -> warmpool.v1.Usage
-	23, // 15: warmpool.v1.ListAuditResponse.events:type_name -> warmpool.v1.AuditEvent
-	24, // 16: warmpool.v1.AuditEvent.time:type_name -> google.protobuf.Timestamp
-	0,  // 17: warmpool.v1.OperatorService.GetStatus:input_type -> warmpool.v1.GetStatusRequest
-	2,  // 18: warmpool.v1.OperatorService.SetDraining:input_type -> warmpool.v1.SetDrainingRequest
-	8,  // 19: warmpool.v1.OperatorService.CreateTenant:input_type -> warmpool.v1.CreateTenantRequest
-	10, // 20: warmpool.v1.OperatorService.UpdateTenant:input_type -> warmpool.v1.UpdateTenantRequest
-	12, // 21: warmpool.v1.OperatorService.ListTenants:input_type -> warmpool.v1.ListTenantsRequest
-	14, // 22: warmpool.v1.OperatorService.RotateKey:input_type -> warmpool.v1.RotateKeyRequest
-	16, // 23: warmpool.v1.OperatorService.RevokeKey:input_type -> warmpool.v1.RevokeKeyRequest
-	18, // 24: warmpool.v1.OperatorService.GetUsage:input_type -> warmpool.v1.GetUsageRequest
-	21, // 25: warmpool.v1.OperatorService.ListAudit:input_type -> warmpool.v1.ListAuditRequest
-	1,  // 26: warmpool.v1.OperatorService.GetStatus:output_type -> warmpool.v1.GetStatusResponse
-	3,  // 27: warmpool.v1.OperatorService.SetDraining:output_type -> warmpool.v1.SetDrainingResponse
-	9,  // 28: warmpool.v1.OperatorService.CreateTenant:output_type -> warmpool.v1.CreateTenantResponse
-	11, // 29: warmpool.v1.OperatorService.UpdateTenant:output_type -> warmpool.v1.UpdateTenantResponse
-	13, // 30: warmpool.v1.OperatorService.ListTenants:output_type -> warmpool.v1.ListTenantsResponse
-	15, // 31: warmpool.v1.OperatorService.RotateKey:output_type -> warmpool.v1.RotateKeyResponse
-	17, // 32: warmpool.v1.OperatorService.RevokeKey:output_type -> warmpool.v1.RevokeKeyResponse
-	19, // 33: warmpool.v1.OperatorService.GetUsage:output_type -> warmpool.v1.GetUsageResponse
-	22, // 34: warmpool.v1.OperatorService.ListAudit:output_type -> warmpool.v1.ListAuditResponse
-	26, // [26:35] is the sub-list for method output_type
-	17, // [17:26] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	25, // 0: warmpool.v1.NodeStatus.heard_at:type_name -> google.protobuf.Timestamp
+	5,  // 1: warmpool.v1.NodeStatus.templates:type_name -> warmpool.v1.TemplateStatus
+	1,  // 2: warmpool.v1.GetStatusResponse.nodes:type_name -> warmpool.v1.NodeStatus
+	7,  // 3: warmpool.v1.GetStatusResponse.tenant:type_name -> warmpool.v1.Tenant
+	5,  // 4: warmpool.v1.GetStatusResponse.templates:type_name -> warmpool.v1.TemplateStatus
+	25, // 5: warmpool.v1.TemplateStatus.retry_at:type_name -> google.protobuf.Timestamp
+	6,  // 6: warmpool.v1.TemplateStatus.instances:type_name -> warmpool.v1.InstanceStatus
+	25, // 7: warmpool.v1.InstanceStatus.since:type_name -> google.protobuf.Timestamp
+	25, // 8: warmpool.v1.Tenant.created_at:type_name -> google.protobuf.Timestamp
+	8,  // 9: warmpool.v1.Tenant.keys:type_name -> warmpool.v1.Key
+	25, // 10: warmpool.v1.Key.created_at:type_name -> google.protobuf.Timestamp
+	25, // 11: warmpool.v1.Key.expires_at:type_name -> google.protobuf.Timestamp
+	7,  // 12: warmpool.v1.CreateTenantResponse.tenant:type_name -> warmpool.v1.Tenant
+	7,  // 13: warmpool.v1.UpdateTenantResponse.tenant:type_name -> warmpool.v1.Tenant
+	7,  // 14: warmpool.v1.ListTenantsResponse.tenants:type_name -> warmpool.v1.Tenant
+	7,  // 15: warmpool.v1.RotateKeyResponse.tenant:type_name -> warmpool.v1.Tenant
+	7,  // 16: warmpool.v1.RevokeKeyResponse.tenant:type_name -> warmpool.v1.Tenant
+	21, // 17: warmpool.v1.GetUsageResponse.usage:type_name -> warmpool.v1.Usage
+	24, // 18: warmpool.v1.ListAuditResponse.events:type_name -> warmpool.v1.AuditEvent
+	25, // 19: warmpool.v1.AuditEvent.time:type_name -> google.protobuf.Timestamp
+	0,  // 20: warmpool.v1.OperatorService.GetStatus:input_type -> warmpool.v1.GetStatusRequest
+	3,  // 21: warmpool.v1.OperatorService.SetDraining:input_type -> warmpool.v1.SetDrainingRequest
+	9,  // 22: warmpool.v1.OperatorService.CreateTenant:input_type -> warmpool.v1.CreateTenantRequest
+	11, // 23: warmpool.v1.OperatorService.UpdateTenant:input_type -> warmpool.v1.UpdateTenantRequest
+	13, // 24: warmpool.v1.OperatorService.ListTenants:input_type -> warmpool.v1.ListTenantsRequest
+	15, // 25: warmpool.v1.OperatorService.RotateKey:input_type -> warmpool.v1.RotateKeyRequest
+	17, // 26: warmpool.v1.OperatorService.RevokeKey:input_type -> warmpool.v1.RevokeKeyRequest
+	19, // 27: warmpool.v1.OperatorService.GetUsage:input_type -> warmpool.v1.GetUsageRequest
+	22, // 28: warmpool.v1.OperatorService.ListAudit:input_type -> warmpool.v1.ListAuditRequest
+	2,  // 29: warmpool.v1.OperatorService.GetStatus:output_type -> warmpool.v1.GetStatusResponse
+	4,  // 30: warmpool.v1.OperatorService.SetDraining:output_type -> warmpool.v1.SetDrainingResponse
+	10, // 31: warmpool.v1.OperatorService.CreateTenant:output_type -> warmpool.v1.CreateTenantResponse
+	12, // 32: warmpool.v1.OperatorService.UpdateTenant:output_type -> warmpool.v1.UpdateTenantResponse
+	14, // 33: warmpool.v1.OperatorService.ListTenants:output_type -> warmpool.v1.ListTenantsResponse
+	16, // 34: warmpool.v1.OperatorService.RotateKey:output_type -> warmpool.v1.RotateKeyResponse
+	18, // 35: warmpool.v1.OperatorService.RevokeKey:output_type -> warmpool.v1.RevokeKeyResponse
+	20, // 36: warmpool.v1.OperatorService.GetUsage:output_type -> warmpool.v1.GetUsageResponse
+	23, // 37: warmpool.v1.OperatorService.ListAudit:output_type -> warmpool.v1.ListAuditResponse
+	29, // [29:38] is the sub-list for method output_type
+	20, // [20:29] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_warmpool_v1_operator_proto_init() }
@@ -1791,14 +1920,14 @@ func file_warmpool_v1_operator_proto_init() {
 	if File_warmpool_v1_operator_proto != nil {
 		return
 	}
-	file_warmpool_v1_operator_proto_msgTypes[10].OneofWrappers = []any{}
+	file_warmpool_v1_operator_proto_msgTypes[11].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_warmpool_v1_operator_proto_rawDesc), len(file_warmpool_v1_operator_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   24,
+			NumMessages:   25,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -37,6 +37,9 @@ import (
 // PathPrefix is where the service mounts Handler.
 const PathPrefix = "/oidc/"
 
+// IssuerKeyFile, in the state folder, signs identity tokens.
+const IssuerKeyFile = "oidc.key"
+
 // Resolver looks names up for the host. *net.Resolver is one.
 type Resolver interface {
 	LookupNetIP(ctx context.Context, network, host string) ([]netip.Addr, error)
@@ -106,7 +109,7 @@ func New(config Config) (*Broker, error) {
 	if err != nil {
 		return nil, err
 	}
-	b.issuer = identity.New(issuer, filepath.Join(config.StateDir, "oidc.key"), func(id string) bool {
+	b.issuer = identity.New(issuer, filepath.Join(config.StateDir, IssuerKeyFile), func(id string) bool {
 		g := b.find(id)
 		return g != nil && g.inForce()
 	})

@@ -24,10 +24,10 @@ import (
 	"go.opentelemetry.io/otel/trace/noop"
 
 	"github.com/warmpool/warmpool/lease/broker"
+	"github.com/warmpool/warmpool/lease/cluster"
 	"github.com/warmpool/warmpool/lease/outputs"
 	"github.com/warmpool/warmpool/lease/service"
 	"github.com/warmpool/warmpool/lease/service/work"
-	"github.com/warmpool/warmpool/lease/store"
 	"github.com/warmpool/warmpool/lease/tenant"
 	"github.com/warmpool/warmpool/pool"
 	"github.com/warmpool/warmpool/pool/driver"
@@ -65,6 +65,8 @@ type Config struct {
 	Owners  map[receipt.Name]string
 	// Broker gets its StateDir, Logger and Registerer from the node.
 	Broker broker.Config
+	// Cluster makes the node one of several, if it names a Store.
+	Cluster cluster.Config
 	// Outputs is a folder in StateDir unless it says otherwise.
 	Outputs outputs.Location
 	// OutputHold is how long an instance is held while its outputs are retried.
@@ -88,6 +90,8 @@ type Node struct {
 	ladders *reset.Metrics
 	service *service.Service
 	handler http.Handler
+	// cluster is nil for a node on its own.
+	cluster *cluster.Cluster
 	// undo holds what Close does, in the reverse order.
 	undo  []func() error
 	ready atomic.Bool
@@ -153,7 +157,9 @@ func (n *Node) assemble(ctx context.Context) (err error) {
 	work.Register(private, n.service)
 	public.Handle("/", n.service.Authenticate(private))
 	public.Handle(broker.PathPrefix, n.broker.Handler())
-	n.handler = public
+	if n.handler = public; n.cluster != nil {
+		n.handler = n.cluster.Start(ctx, n.service, parts.Tenants, public)
+	}
 	return n.registerMetrics()
 }
 
@@ -163,15 +169,14 @@ func (n *Node) openRecords(ctx context.Context, parts *service.Config) (err erro
 	if parts.Outputs, err = outputs.Open(location); err != nil {
 		return err
 	}
-	if parts.SigningKey, err = receipt.LoadKey(n.path(SigningKeyFile)); err != nil {
-		return err
-	}
-	records, err := store.OpenSQLite(ctx, n.path(RecordsFile))
+	peers, err := n.openStore(ctx, parts)
 	if err != nil {
 		return err
 	}
-	n.undo, parts.Store = append(n.undo, records.Close), records
-	parts.Tenants, err = tenant.Open(ctx, records, n.config.Clock, n.path(AdminKeyFile))
+	if parts.SigningKey, err = receipt.LoadKey(n.path(SigningKeyFile)); err != nil {
+		return err
+	}
+	parts.Tenants, err = tenant.Open(ctx, parts.Store, peers, n.config.Clock, n.path(AdminKeyFile))
 	return err
 }
 

@@ -30,23 +30,52 @@ type tenantKey struct{ tenant, key string }
 // acquisition is one acquire on its way to a lease.
 type acquisition struct {
 	*Service
-	who      caller
-	request  *api.AcquireRequest
-	template string
-	// patientUntil is when it stops waiting for an instance, in the pool's real time.
-	patientUntil time.Time
-	requestMAC   []byte
-	limits       Limits
-	authority    broker.Lease
+	who        caller
+	request    *api.AcquireRequest
+	template   string
+	demand     Demand
+	requestMAC []byte
+	limits     Limits
+	authority  broker.Lease
 }
 
 // Acquire implements api.LeaseServiceHandler.
 func (s *Service) Acquire(ctx context.Context, request *api.AcquireRequest) (*api.AcquireResponse, error) {
-	began := time.Now()
-	a := &acquisition{Service: s, request: request, template: cmp.Or(request.GetTemplate(), api.DefaultTemplate)}
-	lease, repeated, err := a.run(ctx)
+	demand := Demand{Template: cmp.Or(request.GetTemplate(), api.DefaultTemplate), Subject: request.GetSubject(), Since: time.Now()}
+	who, refusal := keyHolder(ctx)
+	wait, err := Duration("wait", request.GetWait(), DefaultWait, maxWait)
+	demand.Tenant, demand.Until = who.tenant, demand.Since.Add(wait)
+	switch err = cmp.Or(refusal, err, checkAcquire(request)); {
+	case err != nil:
+	case s.config.Cluster == nil:
+		return s.AcquireHere(ctx, request, demand)
+	case s.config.Cluster.Records().InContact():
+		return s.config.Cluster.Acquire(ctx, request, demand)
+	default:
+		err = errCutOff
+	}
+	s.countAcquire(ctx, demand, false, err)
+	return nil, err
+}
 
-	label, result := a.template, "leased"
+// AcquireHere is the rest of Acquire, on this node's own instances.
+func (s *Service) AcquireHere(ctx context.Context, request *api.AcquireRequest, demand Demand) (*api.AcquireResponse, error) {
+	a := &acquisition{Service: s, who: callerOf(ctx), request: request, template: demand.Template, demand: demand}
+	lease, repeated, err := a.run(ctx)
+	if cause := context.Cause(ctx); err != nil && errors.Is(cause, ErrMoved) {
+		return nil, cause
+	}
+	if _, elsewhere := errors.AsType[*RepeatedError](err); !elsewhere {
+		s.countAcquire(ctx, demand, repeated, err)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return &api.AcquireResponse{Lease: s.shown(lease)}, nil
+}
+
+func (s *Service) countAcquire(ctx context.Context, demand Demand, repeated bool, err error) {
+	label, result := demand.Template, "leased"
 	if s.config.Templates()[label] == nil {
 		label = ""
 	}
@@ -54,33 +83,27 @@ func (s *Service) Acquire(ctx context.Context, request *api.AcquireRequest) (*ap
 	case repeated:
 		result = "repeated"
 	case err == nil:
-		s.metrics.acquireSeconds.WithLabelValues(label).Observe(time.Since(began).Seconds())
+		s.metrics.acquireSeconds.WithLabelValues(label).Observe(time.Since(demand.Since).Seconds())
 	case ctx.Err() != nil:
 		result = "cancelled"
 	default:
 		result = string(cmp.Or(api.ReasonOf(err), api.ReasonInternal))
 	}
 	s.metrics.acquires.WithLabelValues(label, result).Inc()
-	if err != nil {
-		return nil, err
-	}
-	return &api.AcquireResponse{Lease: s.shown(lease)}, nil
 }
 
 func (a *acquisition) run(ctx context.Context) (lease *api.Lease, repeated bool, err error) {
-	if a.who, err = keyHolder(ctx); err != nil {
-		return nil, false, err
-	}
-	wait, err := Duration("wait", a.request.GetWait(), DefaultWait, maxWait)
-	if err = cmp.Or(err, checkAcquire(a.request)); err != nil {
-		return nil, false, err
-	}
-	a.patientUntil = time.Now().Add(wait)
 	leave, err := a.enter(ctx)
 	if err != nil {
 		return nil, false, err
 	}
 	defer leave()
+	if err := a.fingerprint(); err != nil {
+		return nil, false, err
+	}
+	if a.config.Cluster != nil {
+		return a.runShared(ctx)
+	}
 	if lease, err := a.earlier(ctx); lease != nil || err != nil {
 		return lease, lease != nil, err
 	}
@@ -129,7 +152,7 @@ func (a *acquisition) await(ctx context.Context, event <-chan struct{}) error {
 		return nil
 	default:
 	}
-	timer := time.NewTimer(time.Until(a.patientUntil))
+	timer := time.NewTimer(time.Until(a.demand.Until))
 	defer timer.Stop()
 	select {
 	case <-event:
@@ -143,19 +166,24 @@ func (a *acquisition) await(ctx context.Context, event <-chan struct{}) error {
 	}
 }
 
+// fingerprint sets requestMAC, if the request may be repeated.
+func (a *acquisition) fingerprint() error {
+	if a.request.GetIdempotencyKey() == "" {
+		return nil
+	}
+	asked := proto.CloneOf(a.request)
+	asked.Template, asked.Wait = a.template, ""
+	body, err := proto.MarshalOptions{Deterministic: true}.Marshal(asked)
+	a.requestMAC = a.mac(append([]byte("request "), body...))
+	return err
+}
+
 // earlier returns the lease that the request's idempotency key already has, if there is one.
 func (a *acquisition) earlier(ctx context.Context) (*api.Lease, error) {
 	key := a.request.GetIdempotencyKey()
 	if key == "" {
 		return nil, nil
 	}
-	asked := proto.CloneOf(a.request)
-	asked.Template, asked.Wait = a.template, ""
-	body, err := proto.MarshalOptions{Deterministic: true}.Marshal(asked)
-	if err != nil {
-		return nil, err
-	}
-	a.requestMAC = a.mac(append([]byte("request "), body...))
 	record, err := a.config.Store.GetByKey(ctx, a.who.tenant, key)
 	switch {
 	case errors.Is(err, store.ErrNotFound):
@@ -165,6 +193,9 @@ func (a *acquisition) earlier(ctx context.Context) (*api.Lease, error) {
 	case !hmac.Equal(record.RequestMAC, a.requestMAC):
 		return nil, api.Errorf(api.ReasonIdempotencyConflict,
 			"idempotency key %q was used for lease %s with other parameters: repeat those, or use a new key", key, record.Lease.GetId())
+	}
+	if node := a.otherNode(record.Lease.GetId()); node != "" && record.Lease.GetState() != api.StateEnded {
+		return nil, &RepeatedError{node}
 	}
 	if live := a.inMemory(record.Lease.GetId()); live != nil {
 		return live.current().Lease, nil
@@ -214,13 +245,17 @@ func (a *acquisition) allocate(ctx context.Context) (_ *api.Lease, err error) {
 		return nil, err
 	}
 	claim, err := a.config.Pool.Acquire(ctx, pool.Request{
-		Template: a.template, Tenant: a.who.tenant, Subject: a.request.GetSubject(), Wait: max(time.Until(a.patientUntil), 0),
+		Template: a.template, Tenant: a.who.tenant, Subject: a.request.GetSubject(), Wait: max(time.Until(a.demand.Until), 0),
 	})
 	if err != nil {
 		return nil, a.explain(err)
 	}
 	acquiring.SetAttributes(attribute.Bool("warmpool.warm", claim.Warm))
 	live, err := a.record(ctx, claim)
+	if refusedByStore(err) || err != nil && errors.Is(context.Cause(ctx), ErrMoved) && errors.Is(err, context.Canceled) {
+		claim.Return()
+		return nil, err
+	}
 	if err != nil {
 		a.work.Go(func() { a.giveBack(ctx, claim) })
 		return nil, err
@@ -267,7 +302,7 @@ func (a *acquisition) record(ctx context.Context, claim *reset.Claim) (*Live, er
 		return nil, err
 	}
 	now, instance := a.clock.Now(), claim.Instance.Current()
-	live := newLive(ctx, a.Service, a.newID(now), claim)
+	live := newLive(ctx, a.Service, a.newID(now)+a.address(a.who.tenant), claim)
 	terms := a.authority
 	terms.ID, terms.Tenant, terms.Subject, terms.Template = live.id, a.who.tenant, a.request.GetSubject(), a.template
 	live.env = environ(a.request.GetEnv())
@@ -281,7 +316,7 @@ func (a *acquisition) record(ctx context.Context, claim *reset.Claim) (*Live, er
 	}
 
 	lease := &api.Lease{
-		Id: live.id, State: api.StateActive, Instance: instance.ID, Warm: claim.Warm, Verdicts: verdictsOf(live.earned),
+		Id: live.id, State: api.StateActive, Instance: instance.ID, Node: a.node(), Warm: claim.Warm, Verdicts: verdictsOf(live.earned),
 		AcquiredAt: timestamppb.New(now), ExpiresAt: timestamppb.New(now.Add(a.limits.TTL)),
 		Contract: a.contract(instance.Template, live.grant.Terms(), now),
 	}
@@ -293,11 +328,15 @@ func (a *acquisition) record(ctx context.Context, claim *reset.Claim) (*Live, er
 	}
 	live.limits, live.acquired, live.expires, live.lastActive = a.limits, now, now.Add(a.limits.TTL), now
 	live.record = store.Record{Lease: lease, IdempotencyKey: a.request.GetIdempotencyKey(), RequestMAC: a.requestMAC, SeenAt: now}
+	live.record.Quota = a.config.Tenants.Quota(a.who.tenant)
 	if err = live.remember(); err == nil {
 		err = a.config.Store.Create(ctx, live.current(), live.event("lease.acquire", a.who.keyID, "template="+a.template))
 	}
 	if err != nil {
 		live.grant.Revoke()
+		if refusedByStore(err) {
+			return nil, err
+		}
 		return nil, a.unrecorded(ctx, err)
 	}
 	return live, nil

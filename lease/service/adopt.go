@@ -71,7 +71,7 @@ func (s *Service) inherit(ctx context.Context) error {
 
 func (s *Service) unfinished(ctx context.Context) (all []bequest, err error) {
 	for _, state := range []string{api.StateActive, api.StateEnding} {
-		leases, err := s.config.Store.List(ctx, store.Filter{State: state, Limit: math.MaxInt32})
+		leases, err := s.config.Store.List(ctx, store.Filter{Node: s.node(), State: state, Limit: math.MaxInt32})
 		if err != nil {
 			return nil, err
 		}

@@ -181,6 +181,9 @@ func (s *Service) ReplaceSecret(ctx context.Context, request *api.ReplaceSecretR
 // ListDenials implements api.LeaseServiceHandler.
 func (s *Service) ListDenials(ctx context.Context, request *api.ListDenialsRequest) (*api.ListDenialsResponse, error) {
 	record, live, err := s.find(ctx, request.GetLease())
+	if node := s.otherNode(record.Lease.GetId()); node != "" && api.ReasonOf(err) == api.ReasonUnavailable {
+		return s.config.Cluster.Denials(ctx, node, request)
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -13,6 +13,7 @@ import (
 	"go.opentelemetry.io/otel/propagation"
 
 	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/store"
 )
 
 // MaxRequestBytes bounds one message.
@@ -93,6 +94,9 @@ func (s *Service) public(ctx context.Context, call string, err error) error {
 		return connect.NewError(connect.CodeDeadlineExceeded, ctx.Err())
 	case ctx.Err() != nil:
 		return connect.NewError(connect.CodeCanceled, ctx.Err())
+	}
+	if errors.Is(err, store.ErrUnreachable) {
+		return errCutOff
 	}
 	s.log.ErrorContext(ctx, "call failed", "call", call, "error", err)
 	return api.Errorf(api.ReasonInternal, "the service failed; its log says why")

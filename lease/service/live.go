@@ -2,6 +2,7 @@ package service
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"time"
 
@@ -310,7 +311,9 @@ func (l *Live) renew(ctx context.Context, ttl time.Duration) error {
 	}
 	record.Lease, record.SeenAt = proto.CloneOf(record.Lease), now
 	move(record.Lease)
-	if err := l.service.config.Store.Update(ctx, record, nil); err != nil {
+	if err := l.service.config.Store.Update(ctx, record, nil); errors.Is(err, store.ErrEnded) {
+		l.endAsGivenUp()
+	} else if err != nil {
 		return l.service.unrecorded(ctx, err)
 	}
 	l.mu.Lock()

@@ -44,7 +44,7 @@ func (l *Live) collectOutputs() (settled bool) {
 		return true
 	}
 	if l.departed() {
-		l.edit(failUncollected)
+		l.edit(func(lease *api.Lease) { failUncollected(lease, goneAtRestart) })
 	}
 	ctx, span := s.config.Tracer.Start(l.traced, "outputs")
 	defer span.End()

@@ -38,6 +38,10 @@ func (s *Service) inMemory(id string) *Live {
 // find returns a lease that the caller oversees and, unless it is finished, what runs it.
 func (s *Service) find(ctx context.Context, id string) (record store.Record, live *Live, err error) {
 	id = strings.TrimSpace(id)
+	if node := s.otherNode(id); node != "" {
+		record, err = s.findElsewhere(ctx, node, id)
+		return record, nil, err
+	}
 	if live = s.inMemory(id); live != nil {
 		_ = live.check()
 		record = live.current()
@@ -116,7 +120,8 @@ func (s *Service) shown(lease *api.Lease) *api.Lease {
 // GetLease implements api.LeaseServiceHandler. It alone shows the operator the evidence behind a lease's verdicts.
 func (s *Service) GetLease(ctx context.Context, request *api.GetLeaseRequest) (*api.GetLeaseResponse, error) {
 	record, live, err := s.find(ctx, request.GetLease())
-	if err != nil {
+	// Of a lease whose node does not answer, it shows the last record.
+	if err != nil && (record.Lease == nil || api.ReasonOf(err) != api.ReasonUnavailable) {
 		return nil, err
 	}
 	lease := s.shown(record.Lease)

@@ -8,31 +8,40 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/store"
 	"github.com/warmpool/warmpool/proofs/receipt"
 )
 
 const pruneEvery = time.Minute
 
-// endLost claims only what is known: no time of ending, no revocation, no
-// rung and no proof. The lease is billed up to its last record.
+// endLost ends a lease of the last run whose machine is gone.
 func (s *Service) endLost(ctx context.Context, b bequest) error {
+	failUncollected(b.Lease, goneAtRestart)
+	fate := receipt.Cleanup{ReusableBy: receipt.ReuseNone, Destruction: s.config.Estate.Removal(b.Lease.GetInstance())}
+	return s.recordLoss(ctx, b, "its machine could not be taken over when the service restarted", fate, s.config.Store.Update)
+}
+
+const goneAtRestart = "its machine was gone when the service restarted"
+
+// recordLoss claims only what is known: no time of ending, no revocation, no
+// rung and no proof. The lease is billed up to its last record.
+func (s *Service) recordLoss(
+	ctx context.Context, b bequest, cause string, fate receipt.Cleanup, write func(context.Context, store.Record, *api.AuditEvent) error,
+) error {
 	record, id := b.Record, b.Lease.GetId()
 	lease, now := record.Lease, s.clock.Now()
 	if lease.GetState() == api.StateActive {
 		lease.EndReason, lease.EndedAt = api.EndLost, timestamppb.New(now)
-		lease.EndDetail = "its machine could not be taken over when the service restarted; the lease was last recorded at " + record.SeenAt.UTC().Format(time.RFC3339)
+		lease.EndDetail = cause + "; the lease was last recorded at " + record.SeenAt.UTC().Format(time.RFC3339)
 	}
 	lease.State = api.StateEnded
-	failUncollected(lease)
 
 	r := receiptOf(lease)
 	if r.Chain = receipt.FirstLink(lease.GetInstance()); b.memo != nil {
 		r.Chain, r.Adopted = b.memo.Instance.Link, b.memo.Adopted
 	}
-	r.Cleanup = receipt.Cleanup{
-		Attempt:    receipt.Attempt{Rungs: []receipt.Rung{}, Proofs: receipt.Proofs{}, Error: "the lease was lost, so no reset was recorded"},
-		ReusableBy: receipt.ReuseNone, Destruction: s.config.Estate.Removal(lease.GetInstance()),
-	}
+	fate.Attempt = receipt.Attempt{Rungs: []receipt.Rung{}, Proofs: receipt.Proofs{}, Error: "the lease was lost, so no reset was recorded"}
+	r.Cleanup = fate
 	signed, err := receipt.Sign(s.config.SigningKey, r)
 	if err != nil {
 		return err
@@ -43,15 +52,18 @@ func (s *Service) endLost(ctx context.Context, b bequest) error {
 	}
 	record.Receipt, record.RetainUntil, record.Resume = signed.Envelope, now.Add(retention), nil
 	tenant := lease.GetContract().GetTenant()
+	if err := write(ctx, record, &api.AuditEvent{Time: timestamppb.New(now), Action: "lease.lost", Tenant: tenant, Lease: id}); err != nil {
+		return err
+	}
 	s.log.WarnContext(ctx, "lease lost", "lease", id, "tenant", tenant)
 	s.metrics.ended.WithLabelValues(lease.GetContract().GetTemplate(), lease.GetEndReason()).Inc()
-	return s.config.Store.Update(ctx, record, &api.AuditEvent{Time: timestamppb.New(now), Action: "lease.lost", Tenant: tenant, Lease: id})
+	return nil
 }
 
-func failUncollected(lease *api.Lease) {
+func failUncollected(lease *api.Lease, why string) {
 	for _, output := range lease.GetOutputs() {
 		if state := output.GetState(); state == api.OutputDeclared || state == api.OutputRetrying {
-			output.State, output.Error, output.HeldUntil = api.OutputFailed, "its machine was gone when the service restarted", nil
+			output.State, output.Error, output.HeldUntil = api.OutputFailed, why, nil
 		}
 	}
 }

@@ -34,13 +34,14 @@ import (
 	"github.com/warmpool/warmpool/reset"
 )
 
-// Config is what a Service depends on. Every field but Registerer is required.
+// Config is what a Service depends on. Every field but Cluster and Registerer is required.
 type Config struct {
 	Store      store.Store
 	Tenants    *tenant.Registry
 	Pool       *reset.Pool
 	Broker     *broker.Broker
 	SigningKey ed25519.PrivateKey
+	Cluster    Cluster
 	// Templates returns those that are configured now, by name. The result never changes.
 	Templates func() map[string]*Template
 	Estate    Estate
@@ -113,6 +114,8 @@ type Service struct {
 	leases map[string]*Live
 	// acquiring holds the idempotency keys of acquires in flight, each with a channel that their end closes.
 	acquiring map[tenantKey]chan struct{}
+	// refusedAt is when a shared store last refused each tenant a lease.
+	refusedAt map[string]time.Time
 	// lastStamp keeps IDs in order when the clock stands still.
 	lastStamp int64
 }
@@ -131,7 +134,7 @@ func New(ctx context.Context, config Config) (*Service, error) {
 	s := &Service{
 		config: config, clock: config.Clock, log: config.Logger, metrics: newMetrics(config.Registerer), macKey: macKey,
 		schedule: schedule{clock: config.Clock, changed: make(chan struct{}, 1)},
-		leases:   map[string]*Live{}, acquiring: map[tenantKey]chan struct{}{},
+		leases:   map[string]*Live{}, acquiring: map[tenantKey]chan struct{}{}, refusedAt: map[string]time.Time{},
 	}
 	if s.sealer, err = newSealer(config.SigningKey); err != nil {
 		return nil, err

@@ -41,6 +41,9 @@ func (s *Service) GetStatus(ctx context.Context, _ *api.GetStatusRequest) (*api.
 		}
 		response.Templates = append(response.Templates, status)
 	}
+	if s.countLeases(ctx, response.GetTenant()); s.config.Cluster != nil {
+		s.config.Cluster.AddStatus(ctx, response)
+	}
 	return response, nil
 }
 

@@ -45,6 +45,7 @@ func (s *Service) ListTenants(ctx context.Context, _ *api.ListTenantsRequest) (*
 	for _, name := range s.config.Tenants.Names() {
 		response.Tenants = append(response.Tenants, s.config.Tenants.Describe(name))
 	}
+	s.countLeases(ctx, response.GetTenants()...)
 	return response, nil
 }
 

@@ -52,9 +52,8 @@ func day(t time.Time) string { return t.UTC().Format(time.DateOnly) }
 
 func (w writing) bill(ctx context.Context, record Record) error {
 	contract := record.Lease.GetContract()
-	held := max(record.SeenAt.Sub(record.Lease.GetAcquiredAt().AsTime()), 0)
 	_, err := w.exec(ctx, addUsage,
-		contract.GetTenant(), day(record.SeenAt), contract.GetSubject(), contract.GetTemplate(), held.Microseconds())
+		contract.GetTenant(), day(record.SeenAt), contract.GetSubject(), contract.GetTemplate(), record.held().Microseconds())
 	return err
 }
 

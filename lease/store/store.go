@@ -72,12 +72,19 @@ type Record struct {
 	// Receipt is the signed envelope. It and RetainUntil are set once the lease has ended.
 	Receipt     []byte
 	RetainUntil time.Time
+	// Quota is not stored. A shared store applies it in Create; any other leaves that to its one node.
+	Quota Quota
 }
+
+// held is what the lease is billed for.
+func (r Record) held() time.Duration { return max(r.SeenAt.Sub(r.Lease.GetAcquiredAt().AsTime()), 0) }
 
 // Filter selects leases. Each field that is set must match.
 type Filter struct {
 	Tenant, State, Template, Subject, RunID string
 	Labels                                  map[string]string
+	// Node is for a shared store.
+	Node string
 	// Before is an ID that all results lie below.
 	Before string
 	// Limit is required.
@@ -92,6 +99,10 @@ type Tenant struct {
 	Rate      float64   `json:"rate"`
 	CreatedAt time.Time `json:"created_at"`
 	Keys      []Key     `json:"keys"`
+	// Version rises with each change.
+	Version int64 `json:"version,omitempty"`
+	// SealedKey is the operator's newest key, encrypted, in a shared store.
+	SealedKey []byte `json:"sealed_key,omitempty"`
 }
 
 // Key is a tenant's bearer key.

@@ -49,7 +49,7 @@ func open(tb testing.TB) store.Store { return openAt(tb, filepath.Join(tb.TempDi
 
 func active(number int, tenant string) store.Record {
 	return store.Record{SeenAt: noon, Lease: &api.Lease{
-		Id: fmt.Sprintf("ls-%08d", number), State: api.StateActive, AcquiredAt: timestamppb.New(noon),
+		Id: fmt.Sprintf("ls-%08d", number) + store.Address(nodeA, tenant), State: api.StateActive, AcquiredAt: timestamppb.New(noon),
 		Contract: &api.Contract{Tenant: tenant, Template: "default"},
 	}}
 }
@@ -74,13 +74,34 @@ func whole(tb testing.TB, s store.Store, record store.Record, held, retention ti
 func numbers(leases []*api.Lease) string {
 	var ids []string
 	for _, lease := range leases {
-		ids = append(ids, strings.TrimLeft(lease.GetId(), "ls-0"))
+		ids = append(ids, strings.TrimLeft(lease.GetId()[:len("ls-00000000")], "ls-0"))
 	}
 	return strings.Join(ids, " ")
 }
 
-func TestAnIdempotencyKeyIsTakenOncePerTenant(t *testing.T) {
-	s := open(t)
+// suite is what every Store must do. open returns an empty one.
+func suite(t *testing.T, open func(testing.TB) store.Store) {
+	for name, test := range map[string]func(*testing.T, store.Store){
+		"AnIdempotencyKeyIsTakenOncePerTenant":               anIdempotencyKeyIsTakenOncePerTenant,
+		"AnEndedLeaseIsBilledOnceAndNeverChanges":            anEndedLeaseIsBilledOnceAndNeverChanges,
+		"ListingsFilterAndPage":                              listingsFilterAndPage,
+		"RecordsAreBoundedByAgeAndBytesAndUsageOutlivesThem": recordsAreBoundedByAgeAndBytesAndUsageOutlivesThem,
+		"TheAuditLogPagesWithoutGapsOrRepeats":               theAuditLogPagesWithoutGapsOrRepeats,
+	} {
+		t.Run(name, func(t *testing.T) { test(t, withTenants(t, open(t))) })
+	}
+}
+
+func withTenants[S store.Store](tb testing.TB, s S) S {
+	for _, name := range []string{"a", "b"} {
+		check(tb, s.PutTenant(tb.Context(), store.Tenant{Name: name, Version: 1}, nil))
+	}
+	return s
+}
+
+func TestSQLite(t *testing.T) { suite(t, open) }
+
+func anIdempotencyKeyIsTakenOncePerTenant(t *testing.T, s store.Store) {
 	for i, c := range []struct {
 		tenant, key string
 		want        error
@@ -91,7 +112,7 @@ func TestAnIdempotencyKeyIsTakenOncePerTenant(t *testing.T) {
 			t.Errorf("record %d: %v, want %v", i+1, err, c.want)
 		}
 	}
-	if got := must(s.GetByKey(t.Context(), "b", "k")).Lease.GetId(); got != "ls-00000003" {
+	if got := must(s.GetByKey(t.Context(), "b", "k")).Lease.GetId(); got != active(3, "b").Lease.GetId() {
 		t.Errorf("b's key finds %s", got)
 	}
 	if _, err := s.GetByKey(t.Context(), "a", ""); !errors.Is(err, store.ErrNotFound) {
@@ -102,8 +123,8 @@ func TestAnIdempotencyKeyIsTakenOncePerTenant(t *testing.T) {
 	}
 }
 
-func TestAnEndedLeaseIsBilledOnceAndNeverChanges(t *testing.T) {
-	s, record := open(t), active(1, "a")
+func anEndedLeaseIsBilledOnceAndNeverChanges(t *testing.T, s store.Store) {
+	record := active(1, "a")
 	whole(t, s, record, 90*time.Second, time.Hour)
 	for _, again := range []store.Record{record, ended(record, time.Hour, time.Hour)} {
 		if err := s.Update(t.Context(), again, nil); !errors.Is(err, store.ErrEnded) {
@@ -115,8 +136,7 @@ func TestAnEndedLeaseIsBilledOnceAndNeverChanges(t *testing.T) {
 	}
 }
 
-func TestListingsFilterAndPage(t *testing.T) {
-	s := open(t)
+func listingsFilterAndPage(t *testing.T, s store.Store) {
 	for i := 1; i <= 6; i++ {
 		record := active(i, []string{"a", "b"}[i%2])
 		record.Lease.Contract.Labels = map[string]string{`o'dd."key`: fmt.Sprint(i % 3)}
@@ -153,9 +173,7 @@ func prune(tb testing.TB, s store.Store, now time.Time, maxBytes int64) (left st
 	}
 }
 
-func TestRecordsAreBoundedByAgeAndBytesAndUsageOutlivesThem(t *testing.T) {
-	s := open(t)
-	check(t, s.PutTenant(t.Context(), store.Tenant{Name: "a"}, nil))
+func recordsAreBoundedByAgeAndBytesAndUsageOutlivesThem(t *testing.T, s store.Store) {
 	check(t, s.Create(t.Context(), active(9, "a"), nil))
 	for i := 1; i <= 5; i++ {
 		record := active(i, "a")
@@ -186,8 +204,7 @@ func TestRecordsAreBoundedByAgeAndBytesAndUsageOutlivesThem(t *testing.T) {
 	}
 }
 
-func TestTheAuditLogPagesWithoutGapsOrRepeats(t *testing.T) {
-	s := open(t)
+func theAuditLogPagesWithoutGapsOrRepeats(t *testing.T, s store.Store) {
 	for i := range 9 {
 		check(t, s.Audit(t.Context(), &api.AuditEvent{Tenant: []string{"a", "b"}[i%2], Detail: fmt.Sprint(i)}))
 	}

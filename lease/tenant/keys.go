@@ -63,6 +63,9 @@ func (r *Registry) withKey(tenant store.Tenant, key string, overlap time.Duratio
 		}
 	}
 	tenant.Keys = append(tenant.Keys, store.Key{ID: idOf(key), SHA256: hashOf(key), CreatedAt: now})
+	if tenant.Name == Admin && r.peers != nil {
+		tenant.SealedKey = r.peers.Seal(adminKeyPurpose, []byte(key))
+	}
 	return tenant
 }
 

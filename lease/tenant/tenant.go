@@ -5,7 +5,9 @@
 package tenant
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"math"
@@ -33,6 +35,8 @@ const (
 	quotaHint = time.Second
 )
 
+var errConflict = api.Retryf(api.ReasonUnavailable, 100*time.Millisecond, "another node changed the tenant at the same moment, so this did nothing")
+
 var validName = regexp.MustCompile(`^[a-z0-9][a-z0-9._-]{0,62}$`)
 
 // Registry holds every tenant in memory. It is safe for concurrent use.
@@ -41,6 +45,10 @@ type Registry struct {
 	clock clockwork.Clock
 	// adminKeyFile always holds the newest key of Admin.
 	adminKeyFile string
+	// peers is nil unless the store is shared.
+	peers Peers
+	// accepting keeps adminKeyFile in step with changes that other nodes made.
+	accepting sync.Mutex
 
 	// changing orders changes, and is held while they are stored. mu never is.
 	changing sync.Mutex
@@ -62,31 +70,32 @@ type ownedKey struct {
 }
 
 // Open loads the tenants, and sees to it that adminKeyFile holds a valid key of Admin.
-func Open(ctx context.Context, records store.Store, clock clockwork.Clock, adminKeyFile string) (*Registry, error) {
+// peers is nil unless the store is shared.
+func Open(ctx context.Context, records store.Store, peers Peers, clock clockwork.Clock, adminKeyFile string) (*Registry, error) {
 	r := &Registry{
-		store: records, clock: clock, adminKeyFile: adminKeyFile,
+		store: records, peers: peers, clock: clock, adminKeyFile: adminKeyFile,
 		tenants: map[string]*account{}, keys: map[string]ownedKey{},
 	}
-	tenants, err := records.Tenants(ctx)
-	if err != nil {
-		return nil, fmt.Errorf("read the tenants: %w", err)
+	if err := r.Refresh(ctx); err != nil {
+		return nil, err
 	}
-	for _, tenant := range tenants {
-		r.install(tenant)
-	}
-	if err := r.ensureAdmin(ctx); err != nil {
+	// A conflict means that another node, starting at the same moment, made the key.
+	if err := r.ensureAdmin(ctx); err != nil && !errors.Is(err, errConflict) {
 		return nil, fmt.Errorf("the admin key: %w", err)
 	}
 	return r, nil
 }
 
-func (r *Registry) install(tenant store.Tenant) {
+// install reports whether the tenant was news.
+func (r *Registry) install(tenant store.Tenant) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	a := r.tenants[tenant.Name]
 	if a == nil {
 		a = &account{}
 		r.tenants[tenant.Name] = a
+	} else if tenant.Version <= a.Version {
+		return false
 	}
 	if tenant.Rate != a.Rate {
 		a.limiter = rate.NewLimiter(rate.Limit(tenant.Rate), int(math.Ceil(tenant.Rate)))
@@ -95,6 +104,7 @@ func (r *Registry) install(tenant store.Tenant) {
 	for _, key := range tenant.Keys {
 		r.keys[key.ID] = ownedKey{key, tenant.Name}
 	}
+	return true
 }
 
 // copyOf returns a tenant that the caller may change.
@@ -113,10 +123,15 @@ func (r *Registry) copyOf(name string) (store.Tenant, error) {
 // put stores a change that the key byID made, and then makes it count.
 func (r *Registry) put(ctx context.Context, tenant store.Tenant, byID, action, detail string) error {
 	event := &api.AuditEvent{Time: timestamppb.New(r.clock.Now()), Action: action, Tenant: tenant.Name, KeyId: byID, Detail: detail}
-	if err := r.store.PutTenant(ctx, tenant, event); err != nil {
+	tenant.Version++
+	if err := r.store.PutTenant(ctx, tenant, event); errors.Is(err, store.ErrConflict) {
+		return cmp.Or(r.Refresh(ctx), errConflict)
+	} else if err != nil {
 		return fmt.Errorf("store tenant %s: %w", tenant.Name, err)
 	}
-	r.install(tenant)
+	if r.install(tenant); r.peers != nil {
+		r.peers.Announce(ctx, tenant)
+	}
 	return nil
 }
 
@@ -227,11 +242,11 @@ func (r *Registry) Admit(name, template string) (free func(), err error) {
 		return nil, api.Errorf(api.ReasonForbidden, "tenant %s may use only these templates: %s", name, strings.Join(a.Templates, ", "))
 	}
 	if a.MaxLeases > 0 && a.leases >= a.MaxLeases {
-		return nil, api.Retryf(api.ReasonQuotaExceeded, quotaHint, "tenant %s is at its limit of %d leases at once: release one", name, a.MaxLeases)
+		return nil, quotaExceeded(name, a.MaxLeases)
 	}
-	if now := r.clock.Now(); a.Rate > 0 && !a.limiter.AllowN(now, 1) {
+	if now := r.clock.Now(); r.peers == nil && a.Rate > 0 && !a.limiter.AllowN(now, 1) {
 		wait := time.Duration(min((1-a.limiter.TokensAt(now))/a.Rate, math.MaxInt32) * float64(time.Second))
-		return nil, api.Retryf(api.ReasonRateLimited, wait, "tenant %s is at its limit of %g acquires a second", name, a.Rate)
+		return nil, rateLimited(name, a.Rate, wait)
 	}
 	return r.countLocked(a), nil
 }
@@ -250,4 +265,12 @@ func (r *Registry) countLocked(a *account) (free func()) {
 		defer r.mu.Unlock()
 		a.leases--
 	})
+}
+
+func quotaExceeded(name string, maxLeases uint32) error {
+	return api.Retryf(api.ReasonQuotaExceeded, quotaHint, "tenant %s is at its limit of %d leases at once: release one", name, maxLeases)
+}
+
+func rateLimited(name string, rate float64, wait time.Duration) error {
+	return api.Retryf(api.ReasonRateLimited, wait, "tenant %s is at its limit of %g acquires a second", name, rate)
 }

@@ -43,7 +43,7 @@ func (f *fixture) check(err error) {
 
 func (f *fixture) restart() {
 	var err error
-	f.Registry, err = tenant.Open(f.Context(), f.store, f.clock, f.keyFile)
+	f.Registry, err = tenant.Open(f.Context(), f.store, nil, f.clock, f.keyFile)
 	f.check(err)
 }
 

@@ -38,18 +38,23 @@ func Load[K crypto.Signer](path string, generate func() (K, error)) (key K, err 
 	return key, nil
 }
 
-// create links a whole key into place, so that neither a crash nor a second starter leaves half of one.
 func create(path string, key crypto.Signer) error {
 	der, err := x509.MarshalPKCS8PrivateKey(key)
 	if err != nil {
 		return err
 	}
+	return Create(path, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der}))
+}
+
+// Create links a whole file into place, so that neither a crash nor a second starter leaves half of one. It never replaces one.
+func Create(path string, text []byte) error {
 	file, err := os.CreateTemp(filepath.Dir(path), ".key-")
 	if err != nil {
 		return err
 	}
 	defer func() { _ = os.Remove(file.Name()) }()
-	if err := errors.Join(pem.Encode(file, &pem.Block{Type: "PRIVATE KEY", Bytes: der}), file.Sync(), file.Close()); err != nil {
+	_, err = file.Write(text)
+	if err := errors.Join(err, file.Sync(), file.Close()); err != nil {
 		return err
 	}
 	return os.Link(file.Name(), path)

@@ -74,6 +74,8 @@ const (
 	ReuseAny     Reuse = "any"
 	ReuseSubject Reuse = "subject"
 	ReuseNone    Reuse = "none"
+	// ReuseUnknown is for a lease whose node was lost, so that nobody saw what became of its instance.
+	ReuseUnknown Reuse = "unknown"
 )
 
 // Link places a receipt in its instance's chain.

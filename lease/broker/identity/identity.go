@@ -67,13 +67,18 @@ func New(issuerURL, keyPath string, live func(grant string) bool) *Issuer {
 	return &Issuer{url: issuerURL, path: keyPath, live: live}
 }
 
+// LoadKey reads an issuer's key, and first makes one if there is none.
+func LoadKey(path string) (*rsa.PrivateKey, error) {
+	return keyfile.Load(path, func() (*rsa.PrivateKey, error) { return rsa.GenerateKey(rand.Reader, keyBits) })
+}
+
 func (i *Issuer) signingKey() (*jose.JSONWebKey, error) {
 	i.mu.Lock()
 	defer i.mu.Unlock()
 	if i.key != nil {
 		return i.key, nil
 	}
-	private, err := keyfile.Load(i.path, func() (*rsa.PrivateKey, error) { return rsa.GenerateKey(rand.Reader, keyBits) })
+	private, err := LoadKey(i.path)
 	if err != nil {
 		return nil, err
 	}

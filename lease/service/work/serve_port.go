@@ -32,7 +32,7 @@ func connectPort(x *exchange) error {
 	if err != nil {
 		return err
 	}
-	defer context.AfterFunc(x.space.lease.Context(), func() { reset(conn) })()
+	defer context.AfterFunc(x.space.lease.Context(), func() { Reset(conn) })()
 	defer conn.Close()
 	if _, err := io.WriteString(conn, switched); err == nil {
 		join(conn, io.MultiReader(io.LimitReader(buffered, int64(buffered.Reader.Buffered())), conn), stream)
@@ -62,7 +62,7 @@ func join(conn net.Conn, inbound io.Reader, stream *wire.Stream) {
 		}
 	}()
 	if _, err := stream.WriteTo(conn); err != nil {
-		reset(conn)
+		Reset(conn)
 		return
 	}
 	if half, ok := conn.(interface{ CloseWrite() error }); ok {
@@ -74,8 +74,8 @@ func join(conn net.Conn, inbound io.Reader, stream *wire.Stream) {
 	}
 }
 
-// reset closes a connection so that its other end reads an error, not an end.
-func reset(conn net.Conn) {
+// Reset closes a connection so that its other end reads an error, not an end.
+func Reset(conn net.Conn) {
 	if wrapped, ok := conn.(interface{ NetConn() net.Conn }); ok {
 		conn = wrapped.NetConn()
 	}

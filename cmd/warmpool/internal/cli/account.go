@@ -82,6 +82,8 @@ func (p *page) cleanup(r receipt.Receipt) {
 	case receipt.ReuseNone:
 		p.line("The instance was destroyed.")
 		p.evidence(r.Destruction)
+	case receipt.ReuseUnknown:
+		p.line("Its node was lost, so what became of the instance is not known.")
 	}
 }
 

@@ -56,9 +56,10 @@ func startPool(ctx context.Context, h *host.Host) (client *lease.Client, stop fu
 	if err != nil {
 		return nil, nil, err
 	}
-	// The file's address and outputs are those of the service that it describes.
+	// The file's address, store and outputs are those of the service that it describes.
 	c := h.Config
 	c.Listen, c.URL, c.TLS, c.Outputs.To = "127.0.0.1:0", "", config.TLS{}, ""
+	c.Store, c.Cluster = "", config.Cluster{}
 	server, err := serve.Start(ctx, h, serve.Options{StateDir: scratch.Dir, Console: slog.DiscardHandler, Version: version()})
 	if err != nil {
 		return nil, nil, errors.Join(err, scratch.Remove(ctx))

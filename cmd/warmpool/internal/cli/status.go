@@ -27,6 +27,8 @@ func (c *statusCmd) Run(ctx context.Context, con *console, client *lease.Client)
 			rows.row(t.Name, t.State, t.Driver, t.ResetLevel, t.Ready)
 		}
 		return rows.print(con.stdout)
+	case len(status.Nodes) > 0:
+		return printNodes(con, status.Nodes, c.Instances)
 	case c.Instances:
 		rows := newTable("TEMPLATE", "INSTANCE", "STATE", "PID", "SINCE", "LEASE", "TENANT", "SUBJECT")
 		for _, t := range status.Templates {

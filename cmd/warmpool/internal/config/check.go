@@ -45,6 +45,7 @@ func (c *Config) settle() error {
 	}
 	err := cmp.Or(
 		c.checkListen(),
+		c.checkCluster(),
 		c.checkURL("url", c.URL),
 		c.checkURL("outputs.endpoint", c.Outputs.Endpoint),
 		c.require(!strings.Contains(c.Outputs.To, "://") || strings.HasPrefix(c.Outputs.To, "s3://"), "outputs.to", "name a folder, or s3://BUCKET/PREFIX"),

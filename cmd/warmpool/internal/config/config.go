@@ -25,6 +25,8 @@ type Config struct {
 	// URL is how others reach the service, which its OIDC tokens name as their issuer.
 	URL         string                  `yaml:"url,omitempty"`
 	TLS         TLS                     `yaml:"tls,omitempty"`
+	Store       StoreURL                `yaml:"store,omitempty"`
+	Cluster     Cluster                 `yaml:"cluster,omitempty"`
 	Kernel      Kernel                  `yaml:"kernel,omitempty"`
 	Firecracker Firecracker             `yaml:"firecracker,omitempty"`
 	Host        Host                    `yaml:"host,omitempty"`

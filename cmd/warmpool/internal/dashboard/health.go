@@ -69,7 +69,7 @@ func judge(v poolView, recent period) verdict {
 		findings = append(findings, t.findings()...)
 		acquires, misses, ready = acquires+t.Acquires, misses+t.Misses, ready+int(t.Ready)
 	}
-	findings = append(findings, serviceFindings(recent)...)
+	findings = slices.Concat(findings, serviceFindings(recent), nodeFindings(v.Nodes))
 	if acquires == 0 {
 		return verdictOf(findings, count(ready, "instance")+" proved and ready. No acquires in the last 5 minutes.")
 	}

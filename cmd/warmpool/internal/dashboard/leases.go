@@ -212,6 +212,9 @@ func (v leaseView) cleanup() (events []event) {
 			events = append(events, event{Tone: "good", What: what, Detail: tallyVerdicts(attempt.Proofs)})
 		}
 	}
+	if v.Signed.Receipt.ReusableBy == receipt.ReuseUnknown {
+		return append(events, event{Tone: "warn", What: "What became of the instance is not known"})
+	}
 	fate := map[receipt.Reuse]string{
 		receipt.ReuseAny: "Anyone may lease the instance next", receipt.ReuseSubject: "Only the same subject may lease the instance next",
 		receipt.ReuseNone: "The instance was destroyed",

@@ -15,6 +15,7 @@ import (
 // poolView has, for a tenant, only the verdict and each template's status.
 type poolView struct {
 	Verdict   verdict
+	Nodes     []nodeView
 	Templates []templateView
 	Proofs    []proofView
 	// Failures are those of every proof, newest first.
@@ -89,6 +90,7 @@ func (d *Dashboard) pool(_ *http.Request, viewer *api.GetStatusResponse) (any, e
 		}
 	}
 	slices.SortFunc(v.Denials, func(a, b tally) int { return cmp.Or(b.Count-a.Count, cmp.Compare(a.Name, b.Name)) })
+	v.Nodes = nodesOf(viewer)
 	v.Verdict = judge(v, last(samples, lately))
 	return v, nil
 }

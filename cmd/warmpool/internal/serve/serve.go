@@ -88,6 +88,9 @@ func (s *Server) start(ctx context.Context, h *host.Host, options Options) error
 	if err != nil {
 		return err
 	}
+	if settings.Cluster, err = clusterOf(h.Config); err != nil {
+		return err
+	}
 	if s.front, err = listen(ctx, h.Config); err != nil {
 		return err
 	}
@@ -161,6 +164,10 @@ func (s *Server) route(mux *http.ServeMux, metrics *prometheus.Registry) {
 			http.Error(w, "warming up: `warmpool status` says how far it is", http.StatusServiceUnavailable)
 			return
 		}
+		if s.Node.CutOff() {
+			http.Error(w, "cut off from the store: the log says why", http.StatusServiceUnavailable)
+			return
+		}
 		_, _ = io.WriteString(w, "ready\n")
 	})
 }
@@ -191,6 +198,7 @@ func needRestart(old, next *config.Config) (names []string) {
 	for name, pair := range map[string][2]any{
 		"listen": {old.Listen, next.Listen}, "url": {old.URL, next.URL}, "tls": {old.TLS.Cert == "", next.TLS.Cert == ""},
 		"host": {old.Host, next.Host}, "owners": {old.Owners, next.Owners}, "records": {old.Records, next.Records},
+		"store": {old.Store, next.Store}, "cluster": {old.Cluster, next.Cluster},
 		"outputs": {old.Outputs, next.Outputs}, "upstream": {old.Upstream, next.Upstream},
 	} {
 		if !reflect.DeepEqual(pair[0], pair[1]) {

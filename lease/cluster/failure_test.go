@@ -1,0 +1,126 @@
+package cluster_test
+
+import (
+	"context"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/store/redistest"
+	"github.com/warmpool/warmpool/pool"
+	"github.com/warmpool/warmpool/proofs/receipt"
+)
+
+var single = pool.Template{WarmMin: 1, WarmMax: 1}
+
+func (m *member) sees(t *testing.T, name, state string) {
+	t.Helper()
+	eventually(t, name+" is "+state, func() bool { return m.nodes(t)[name].GetState() == state })
+}
+
+func (m *member) lease(t *testing.T, id string) *api.Lease {
+	got, _ := m.Leases.GetLease(t.Context(), &api.GetLeaseRequest{Lease: id})
+	return got.GetLease()
+}
+
+func TestAWaitingAcquireMovesToTheNodeThatFreesAnInstance(t *testing.T) {
+	s := newSite(t)
+	a, b := s.add("a", single), s.add("b", single)
+	here, there := acquire(t, a.Client, &api.AcquireRequest{}), acquire(t, a.Client, &api.AcquireRequest{})
+	if here.GetNode() != a.id || there.GetNode() != b.id {
+		t.Fatalf("the first is on %s and the second on %s", here.GetNode(), there.GetNode())
+	}
+	third := make(chan *api.Lease)
+	go func() { third <- atOnce(t, 1, &api.AcquireRequest{Wait: patient}, a.Key, a)[0] }()
+	eventually(t, "the third waits on a", func() bool { return a.nodes(t)["a"].GetTemplates()[1].GetWaiting() == 1 })
+	must(a.Leases.Release(t.Context(), &api.ReleaseRequest{Lease: there.GetId()}))
+	if got := (<-third).GetNode(); got != b.id {
+		t.Errorf("the third is on %q", got)
+	}
+
+	check(t, b.Node.Close(context.Background()))
+	if nodes := a.nodes(t); len(nodes) != 1 {
+		t.Errorf("after b has left: %v", nodes)
+	}
+	check(t, must(verified(t, a.Client, a.Client, there.GetId())).Proofs.Err())
+}
+
+func TestANodeCutOffFromRedisAdmitsNothingAndItsReceiptsArriveLater(t *testing.T) {
+	s := newSite(t)
+	s.lostAfter = 2 * time.Second
+	ctx, a, b := t.Context(), s.add("a", single), s.add("b", single)
+	kept, released := acquire(t, b.Client, &api.AcquireRequest{Template: "b"}).GetId(), acquire(t, b.Client, &api.AcquireRequest{Template: "b"}).GetId()
+	expiring := acquire(t, b.Client, &api.AcquireRequest{Template: "b", Ttl: "4s"}).GetId()
+	b.store.Set(redistest.Refused)
+	b.sees(t, "b", api.NodeCutOff)
+	a.sees(t, "b", api.NodeCutOff)
+
+	acquired, err := b.Leases.Acquire(ctx, &api.AcquireRequest{})
+	refused(t, api.ReasonUnavailable, acquired, err)
+	renewed, err := a.Leases.Renew(ctx, &api.RenewRequest{Lease: expiring})
+	refused(t, api.ReasonUnavailable, renewed, err)
+	must(a.Leases.Release(ctx, &api.ReleaseRequest{Lease: released, Wait: true}))
+	eventually(t, "the lease has expired", func() bool { return b.lease(t, expiring).GetState() == api.StateEnded })
+	eventually(t, "lost_after has passed twice", func() bool { return time.Since(a.nodes(t)["b"].GetHeardAt().AsTime()) > 2*s.lostAfter })
+	shell(t, a.library(t, a.Key).Lease(kept), "true")
+
+	b.store.Set(redistest.Healthy)
+	b.link.Set(redistest.Refused) // So a can answer only from Redis.
+	for id, reason := range map[string]string{released: api.EndReleased, expiring: api.EndExpired} {
+		eventually(t, "the receipt has arrived", func() bool { return a.lease(t, id).GetState() == api.StateEnded })
+		if r := must(verified(t, a.Client, a.Client, id)); r.Reason != reason || r.Proofs.Err() != nil {
+			t.Errorf("%s: %+v", reason, r)
+		}
+	}
+	must(b.Leases.Renew(ctx, &api.RenewRequest{Lease: kept}))
+}
+
+func TestALostNodesLeasesEndAsLostAndAreNotRevived(t *testing.T) {
+	s := newSite(t)
+	s.lostAfter = 2 * time.Second
+	ctx, a, b := t.Context(), s.add("a", single), s.add("b", single)
+	user := a.As(must(a.Operator.CreateTenant(ctx, &api.CreateTenantRequest{Name: "one", MaxLeases: 1})).GetKey())
+	id := acquire(t, user, &api.AcquireRequest{Template: "b", Outputs: []string{"/etc/hostname"}}).GetId()
+	b.store.Set(redistest.Refused)
+	b.link.Set(redistest.Refused)
+	a.sees(t, "b", api.NodeLost)
+	eventually(t, "the lease has ended", func() bool { return a.lease(t, id).GetState() == api.StateEnded })
+	r := must(verified(t, user, user, id))
+	if r.Reason != api.EndLost || !r.Ended.IsZero() || !r.Revoked.IsZero() || len(r.Proofs)+len(r.Rungs)+len(r.Destruction) > 0 ||
+		r.ReusableBy != receipt.ReuseUnknown || r.Outputs[0].State != api.OutputFailed || !strings.Contains(r.Detail, b.id) {
+		t.Errorf("the receipt claims what nobody saw: %+v", r)
+	}
+	if got := acquire(t, user, &api.AcquireRequest{}).GetNode(); got != a.id {
+		t.Errorf("the next lease is on %s", got)
+	}
+
+	b.store.Set(redistest.Healthy)
+	eventually(t, "b's own receipt has replaced it", func() bool { r = must(verified(t, user, user, id)); return len(r.Proofs) > 0 })
+	if r.Reason != api.EndLost || r.Proofs.Err() != nil || r.Outputs[0].State != api.OutputStored {
+		t.Errorf("b's receipt: %+v", r)
+	}
+	a.sees(t, "b", api.NodeServing)
+}
+
+func TestAnOutageOfRedisEndsNoLeaseAndWhatItLostIsPutBack(t *testing.T) {
+	s := newSite(t)
+	s.lostAfter = 2 * time.Second
+	ctx, a, b := t.Context(), s.add("a", single), s.add("b", single)
+	user := a.Tenant(t)
+	id := acquire(t, user, &api.AcquireRequest{Template: "b"}).GetId()
+	s.redis.Kill()
+	eventually(t, "lost_after has passed twice", func() bool { return time.Since(a.nodes(t)["b"].GetHeardAt().AsTime()) > 2*s.lostAfter })
+	shell(t, a.library(t, user.Key).Lease(id), "true")
+	check(t, s.redis.Restart())
+	s.redis.Do("flushall")
+
+	eventually(t, "the tenant and the lease are back in Redis", func() bool {
+		listed, _ := b.Leases.ListLeases(ctx, &api.ListLeasesRequest{State: api.StateActive})
+		return len(listed.GetLeases()) == 1
+	})
+	newcomer := s.add("c", single)
+	must(newcomer.As(user.Key).Leases.Renew(ctx, &api.RenewRequest{Lease: id}))
+	must(user.Leases.Release(ctx, &api.ReleaseRequest{Lease: id}))
+	must(verified(t, user, newcomer.Client, id))
+}

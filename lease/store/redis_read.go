@@ -1,0 +1,131 @@
+package store
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/redis/go-redis/v9"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/warmpool/warmpool/lease/api"
+)
+
+// Get implements Store. It knows of what waits in the outbox.
+func (r *Redis) Get(ctx context.Context, id string) (Record, error) {
+	switch w := r.outbox.newest(id); {
+	case NodeOf(id) == "" || w != nil && w.Op == "void":
+		return Record{}, ErrNotFound
+	case w != nil:
+		return recordOf(w.Fields)
+	}
+	fields, err := ask(ctx, r, func(p redis.Pipeliner) *redis.MapStringStringCmd { return p.HGetAll(ctx, leaseKey(id)) })
+	if err != nil {
+		return Record{}, err
+	}
+	return recordOf(fields.Val())
+}
+
+// GetByKey implements Store.
+func (r *Redis) GetByKey(ctx context.Context, tenant, idempotencyKey string) (Record, error) {
+	id, err := ask(ctx, r, func(p redis.Pipeliner) *redis.StringCmd { return p.HGet(ctx, tenantKey(tenant)+"keys", idempotencyKey) })
+	if err != nil {
+		return Record{}, err
+	}
+	return r.Get(ctx, id.Val())
+}
+
+// names is the one tenant or, for "", all.
+func (r *Redis) names(ctx context.Context, tenant string) ([]string, error) {
+	if tenant != "" {
+		return []string{tenant}, nil
+	}
+	names, err := ask(ctx, r, func(p redis.Pipeliner) *redis.StringSliceCmd { return p.HKeys(ctx, poolKey+"tenants") })
+	if err != nil {
+		return nil, err
+	}
+	return names.Val(), nil
+}
+
+// List implements Store. It merges the tenants' indexes a batch at a time, and filters here, so that Redis never runs long.
+func (r *Redis) List(ctx context.Context, filter Filter) (found []*api.Lease, err error) {
+	const scanBatch = 500
+	tenants, err := r.names(ctx, filter.Tenant)
+	if err != nil {
+		return nil, err
+	}
+	index := "all"
+	if filter.State != "" && filter.State != api.StateEnded {
+		index = "unfinished"
+	}
+	for before, batch := filter.Before, filter.Limit; len(tenants) > 0 && len(found) < filter.Limit; batch = max(batch, scanBatch) {
+		var ids []string
+		if ids, tenants, err = r.idsBelow(ctx, tenants, index, before, batch); err != nil || len(ids) == 0 {
+			return found, err
+		}
+		before = ids[len(ids)-1]
+		leases, err := r.leases(ctx, slices.DeleteFunc(ids, func(id string) bool { return filter.Node != "" && NodeOf(id) != filter.Node }))
+		if err != nil {
+			return nil, err
+		}
+		found = append(found, slices.DeleteFunc(leases, func(lease *api.Lease) bool { return !filter.matches(lease) })...)
+	}
+	return found[:min(len(found), filter.Limit)], nil
+}
+
+// idsBelow returns the highest IDs of an index, and the tenants that may have more.
+func (r *Redis) idsBelow(ctx context.Context, tenants []string, index, before string, count int) (ids, more []string, err error) {
+	bound := "+"
+	if before != "" {
+		bound = "(" + before
+	}
+	pages, err := gather(ctx, r, tenants, func(p redis.Pipeliner, tenant string) *redis.StringSliceCmd {
+		return p.ZRevRangeByLex(ctx, tenantKey(tenant)+index, &redis.ZRangeBy{Min: "-", Max: bound, Count: int64(count)})
+	})
+	for i, page := range pages {
+		if len(page.Val()) > 0 {
+			ids, more = append(ids, page.Val()...), append(more, tenants[i])
+		}
+	}
+	slices.SortFunc(ids, func(a, b string) int { return cmp.Compare(b, a) })
+	if len(ids) < count {
+		return ids, nil, err
+	}
+	return ids[:count], more, err
+}
+
+// leases leaves out those that were pruned meanwhile.
+func (r *Redis) leases(ctx context.Context, ids []string) (leases []*api.Lease, err error) {
+	bodies, err := gather(ctx, r, ids, func(p redis.Pipeliner, id string) *redis.StringCmd { return p.HGet(ctx, leaseKey(id), "lease") })
+	for _, body := range bodies {
+		if text, missing := body.Bytes(); missing == nil {
+			lease := &api.Lease{}
+			if err := proto.Unmarshal(text, lease); err != nil {
+				return nil, err
+			}
+			leases = append(leases, lease)
+		}
+	}
+	return leases, err
+}
+
+func (f Filter) matches(lease *api.Lease) bool {
+	contract := lease.GetContract()
+	for name, want := range f.Labels {
+		if value, has := contract.GetLabels()[name]; !has || value != want {
+			return false
+		}
+	}
+	return !slices.ContainsFunc([][2]string{
+		{f.State, lease.GetState()}, {f.Template, contract.GetTemplate()}, {f.Subject, contract.GetSubject()}, {f.RunID, contract.GetRunId()},
+	}, func(pair [2]string) bool { return pair[0] != "" && pair[0] != pair[1] })
+}
+
+// Held counts each tenant's leases against its quota, over all nodes.
+func (r *Redis) Held(ctx context.Context, tenants []string) (counts []uint32, err error) {
+	sizes, err := gather(ctx, r, tenants, func(p redis.Pipeliner, tenant string) *redis.IntCmd { return p.SCard(ctx, tenantKey(tenant)+"held") })
+	for _, size := range sizes {
+		counts = append(counts, uint32(size.Val()))
+	}
+	return counts, err
+}
