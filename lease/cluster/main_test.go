@@ -118,7 +118,7 @@ func (m *member) library(t *testing.T, key string) *lease.Client {
 func shell(t *testing.T, l *lease.Lease, script string) string {
 	t.Helper()
 	result, err := l.Run(t.Context(), "sh", "-c", script)
-	if err != nil || !result.OK() {
+	if err != nil || !result.Exit.OK() {
 		t.Fatalf("%s: %v, %+v", script, err, result)
 	}
 	return string(result.Stdout)

@@ -62,7 +62,7 @@ func (p trio) work(t *testing.T) {
 	l, blob := p.c.library(t, user.Key).Lease(info.GetId()), bytes.Repeat([]byte(rand.Text()), 200_000)
 	check(t, l.Files().WriteFile(ctx, "/tmp/out", blob, 0o600))
 	var echoed bytes.Buffer
-	must(l.Exec(ctx, lease.Command{Args: []string{"cat"}, Streams: lease.Streams{Stdin: bytes.NewReader(blob), Stdout: &echoed}}))
+	must(l.Exec(ctx, lease.Command{Args: []string{"cat"}, Stdin: bytes.NewReader(blob), Stdout: &echoed}))
 	if !bytes.Equal(must(l.Files().ReadFile(ctx, "/tmp/out")), blob) || !bytes.Equal(echoed.Bytes(), blob) {
 		t.Error("the file or the stream was changed on its way")
 	}
@@ -268,7 +268,7 @@ func (p trio) status(t *testing.T) {
 	if !strings.Contains(nodes["c"].String(), id) {
 		t.Errorf("c's instances lack %s", id)
 	}
-	if listed := must(p.b.Operator.ListLeases(t.Context(), &api.ListLeasesRequest{RunId: "listed"})).GetLeases(); len(listed) != 1 || listed[0].GetId() != id {
+	if listed := must(p.b.Leases.ListLeases(t.Context(), &api.ListLeasesRequest{RunId: "listed"})).GetLeases(); len(listed) != 1 || listed[0].GetId() != id {
 		t.Errorf("b lists %v", listed)
 	}
 	// The dashboard calls the service directly, with no request that could be passed on.
