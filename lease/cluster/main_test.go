@@ -121,7 +121,7 @@ func shell(t *testing.T, l *lease.Lease, script string) string {
 	if err != nil || !result.Exit.OK() {
 		t.Fatalf("%s: %v, %+v", script, err, result)
 	}
-	return string(result.Stdout)
+	return result.Stdout
 }
 
 // verified is a lease's receipt as one node gives it, checked with the key that another gives.

@@ -123,7 +123,7 @@ func (d doer) Do(r *http.Request) (*http.Response, error) { return d(r) }
 
 func (p trio) strangers(t *testing.T) {
 	ctx, id := t.Context(), acquire(t, p.a.Tenant(t), &api.AcquireRequest{Template: "b"}).GetId()
-	stranger := p.c.Tenant(t)
+	stranger := p.c.As(p.a.Tenant(t).Key)
 	released, err := stranger.Leases.Release(ctx, &api.ReleaseRequest{Lease: id})
 	refused(t, api.ReasonLeaseNotFound, released, err)
 	renewed, err := stranger.Leases.Renew(ctx, &api.RenewRequest{Lease: id})

@@ -78,13 +78,13 @@ elseif last and last >= stamp then
   return 'ok'
 elseif was == 'void' or was == 'ended' and not provisional then
   return 'ended'
-elseif was == 'ended' and state ~= 'ended' then
-  if state == 'active' then
-    return 'ended'
-  end
-  redis.call('HSET', lease, 'stamp', stamp)
-  audit(events, meta, time, event)
-  return 'ok'
+elseif provisional and state == 'active' then
+  return 'ended'
+elseif provisional then
+  -- The lease's own node is back, and knows better how it ended.
+  redis.call('HDEL', lease, 'provisional', 'receipt', 'retain')
+  redis.call('ZREM', ended, id)
+  redis.call('ZADD', unfinished, 0, id)
 elseif state == 'active' and fenced() then
   return 'fenced'
 end
@@ -109,8 +109,6 @@ if state == 'ended' then
   redis.call('HINCRBY', usage, 't' .. account, digits(micros - (billed or 0)))
   if op == 'lose' then
     redis.call('HSET', lease, 'provisional', 1)
-  elseif provisional then
-    redis.call('HDEL', lease, 'provisional')
   end
 end
 audit(events, meta, time, event)
