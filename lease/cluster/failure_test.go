@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/warmpool/warmpool/lease"
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/store/redistest"
 	"github.com/warmpool/warmpool/pool"
@@ -123,4 +124,24 @@ func TestAnOutageOfRedisEndsNoLeaseAndWhatItLostIsPutBack(t *testing.T) {
 	must(newcomer.As(user.Key).Leases.Renew(ctx, &api.RenewRequest{Lease: id}))
 	must(user.Leases.Release(ctx, &api.ReleaseRequest{Lease: id}))
 	must(verified(t, user, newcomer.Client, id))
+}
+
+func TestDrainingLetsACommandFinishAndNewLeasesLandElsewhere(t *testing.T) {
+	s, warm := newSite(t), pool.Template{WarmMin: 2, WarmMax: 3}
+	ctx, a, b := t.Context(), s.add("a", warm), s.add("b", warm)
+	l := b.library(t, b.Key).Lease(acquire(t, a.Client, &api.AcquireRequest{}).GetId())
+	process := must(l.Start(ctx, lease.Command{Args: []string{"sh", "-c", "until [ -e /tmp/go ]; do sleep 0.05; done; exit 7"}}))
+	must(a.Operator.SetDraining(ctx, &api.SetDrainingRequest{Draining: true}))
+	for _, through := range []*member{a, b, a} {
+		if got := acquire(t, through.Client, &api.AcquireRequest{}).GetNode(); got != b.id {
+			t.Errorf("a new lease is on %s", got)
+		}
+	}
+	b.sees(t, "a", api.NodeDraining)
+	only, err := b.Leases.Acquire(ctx, &api.AcquireRequest{Template: "a"})
+	refused(t, api.ReasonUnavailable, only, err)
+	shell(t, l, "touch /tmp/go")
+	if exit := must(process.Wait(ctx)); exit.Code != 7 {
+		t.Errorf("the command %s", exit)
+	}
 }

@@ -13,7 +13,6 @@ import (
 	"net"
 	"net/http"
 	"net/url"
-	"strconv"
 	"sync"
 	"time"
 
@@ -32,7 +31,7 @@ const (
 	// A client's request is passed on whole, and its own key is checked again. A node's has a pass for its caller, or needs none.
 	kindClient, kindNode = "client", "node"
 	passHeader           = "Warmpool-Pass"
-	movesHeader          = "Warmpool-Moves"
+	errandHeader         = "Warmpool-Errand"
 
 	pingPath, rollPath, tenantPath = "/ping", "/roll", "/tenant"
 )
@@ -88,12 +87,16 @@ func addressToward(ctx context.Context, storeURL string) (string, error) {
 	return host, err
 }
 
-type movesKey struct{}
+// Why one node makes a call of the API on another: to place an acquire, which
+// may be handed back, or for that node's own answer.
+const errandPlaced, errandPinned = "placed", "pinned"
 
-// movesOf is how often the acquire in ctx has been passed from one node to another.
-func movesOf(ctx context.Context) int {
-	moves, _ := ctx.Value(movesKey{}).(int)
-	return moves
+type errandKey struct{}
+
+// errandOf is "" for a client's call.
+func errandOf(ctx context.Context) string {
+	errand, _ := ctx.Value(errandKey{}).(string)
+	return errand
 }
 
 func (c *Cluster) linkHandler(clients http.Handler) http.Handler {
@@ -117,8 +120,8 @@ func (c *Cluster) linkHandler(clients http.Handler) http.Handler {
 			c.service.WriteError(w, r, err)
 			return
 		}
-		moves, _ := strconv.Atoi(r.Header.Get(movesHeader))
-		ctx = propagation.TraceContext{}.Extract(context.WithValue(ctx, movesKey{}, moves), propagation.HeaderCarrier(r.Header))
+		ctx = context.WithValue(ctx, errandKey{}, r.Header.Get(errandHeader))
+		ctx = propagation.TraceContext{}.Extract(ctx, propagation.HeaderCarrier(r.Header))
 		calls.ServeHTTP(w, r.WithContext(ctx))
 	})
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -141,7 +144,7 @@ func (c asCaller) Do(r *http.Request) (*http.Response, error) {
 	}
 	r.Header.Set(kindHeader, kindNode)
 	r.Header.Set(passHeader, pass)
-	r.Header.Set(movesHeader, strconv.Itoa(movesOf(r.Context())))
+	r.Header.Set(errandHeader, errandOf(r.Context()))
 	propagation.TraceContext{}.Inject(r.Context(), propagation.HeaderCarrier(r.Header))
 	return c.transport.RoundTrip(r)
 }

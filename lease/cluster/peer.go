@@ -28,7 +28,7 @@ type news struct {
 
 func (c *Cluster) news(state string) string {
 	n := news{Name: c.config.Name, Address: c.config.Advertise, State: state}
-	if state == api.NodeServing {
+	if state != stateStarting {
 		n.Offers = c.service.Offers()
 	}
 	text, _ := json.Marshal(n) //nolint:errchkjson // It holds strings and integers.
@@ -148,16 +148,24 @@ func (p *peer) offer(template string) (pool.Offer, bool) {
 }
 
 // take counts one acquire against the offer, so that a burst spreads before the
-// next heartbeat. With warm set it does so only if an instance is still ready.
-func (p *peer) take(template string, warm bool) bool {
+// next heartbeat. It does so only while the offer has weight.
+func (p *peer) take(template string, weight func(pool.Offer) int) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	offer, serves := p.news.Offers[template]
-	if !serves || warm && offer.Ready == 0 {
+	if !serves || weight(offer) <= 0 {
 		return false
 	}
 	p.news.Offers[template] = pool.Offer{Ready: max(offer.Ready-1, 0), Room: offer.Room - 1}
 	return true
+}
+
+// has reports whether the peer has a template, even if it can take no lease now.
+func (p *peer) has(template string) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	_, has := p.news.Offers[template]
+	return has && !p.member.Lost
 }
 
 func (p *peer) shun() {

@@ -15,7 +15,7 @@ import (
 
 // AddStatus implements service.Cluster. The operator gets each node's own word, and a tenant the sum of their offers.
 func (c *Cluster) AddStatus(ctx context.Context, status *api.GetStatusResponse) {
-	if movesOf(ctx) > 0 {
+	if errandOf(ctx) != "" {
 		return
 	}
 	peers := *c.peers.Load()
@@ -37,7 +37,7 @@ func (c *Cluster) AddStatus(ctx context.Context, status *api.GetStatusResponse) 
 		own.State = api.NodeCutOff
 	}
 	status.Nodes = append(status.Nodes, own)
-	ctx, cancel := context.WithTimeout(context.WithValue(ctx, movesKey{}, 1), linkHang)
+	ctx, cancel := context.WithTimeout(context.WithValue(ctx, errandKey{}, errandPinned), linkHang)
 	defer cancel()
 	var asking sync.WaitGroup
 	for _, p := range peers {
@@ -64,10 +64,10 @@ func (c *Cluster) AddStatus(ctx context.Context, status *api.GetStatusResponse) 
 // Denials implements service.Cluster.
 func (c *Cluster) Denials(ctx context.Context, node string, request *api.ListDenialsRequest) (*api.ListDenialsResponse, error) {
 	p := (*c.peers.Load())[node]
-	if p == nil || !p.listening() || movesOf(ctx) > 0 {
+	if p == nil || !p.listening() || errandOf(ctx) != "" {
 		return nil, service.NodeAway(node)
 	}
-	ctx, cancel := context.WithTimeout(context.WithValue(ctx, movesKey{}, 1), linkHang)
+	ctx, cancel := context.WithTimeout(context.WithValue(ctx, errandKey{}, errandPinned), linkHang)
 	defer cancel()
 	response, err := p.leases.ListDenials(ctx, request)
 	return response, relayed(p, err)

@@ -109,9 +109,7 @@ func (s *Service) Offer(demand Demand) (pool.Offer, bool) {
 func (s *Service) Offers() map[string]pool.Offer {
 	offers := map[string]pool.Offer{}
 	for name := range s.config.Templates() {
-		if offer, ok := s.Offer(Demand{Template: name}); ok {
-			offers[name] = offer
-		}
+		offers[name], _ = s.Offer(Demand{Template: name})
 	}
 	return offers
 }
