@@ -1,0 +1,129 @@
+package suite
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/prometheus/procfs"
+
+	"github.com/warmpool/warmpool/bench"
+	"github.com/warmpool/warmpool/bench/arrivals"
+	"github.com/warmpool/warmpool/lease"
+	"github.com/warmpool/warmpool/pool/driver"
+)
+
+// BenchmarkEmptyPool acquires when there is no instance, so that each waits for a restore and its proofs.
+func BenchmarkEmptyPool(b *testing.B) {
+	const count = 40
+	s := serve(b, pool{driver: emulated, level: driver.LevelSnapshot, min: 0, max: 2 * count})
+	var waits []float64
+	// A lease is held, and so is any spare that the pool then makes, until the next acquire finds none.
+	for len(waits) < count {
+		s.await("the refill", func() bool { return s.status().GetStarting() == 0 })
+		began := time.Now()
+		l, err := s.tenants[0].Acquire(b.Context(), s.request())
+		must(b, err)
+		if wait := time.Since(began); !l.Info().GetWarm() {
+			waits = append(waits, bench.Milliseconds(wait))
+		}
+		b.Cleanup(func() { _ = l.Close() })
+	}
+	latency := bench.Summarise(waits)
+	figure(b, "acquire-p50-ms", latency.P50)
+	figure(b, "acquire-p95-ms", latency.P95)
+}
+
+// BenchmarkBurst asks for every instance of a warm pool at one instant.
+func BenchmarkBurst(b *testing.B) {
+	const size, rounds = 50, 3
+	s := serve(b, pool{driver: emulated, level: driver.LevelSnapshot, min: size, max: size})
+	schedule := make([]arrivals.Arrival, size)
+	for i := range schedule {
+		schedule[i].Hold = time.Second // So that no reset starts before the last is granted.
+	}
+	var slowest float64
+	for range rounds {
+		slowest = max(slowest, sound(b, bench.Run(b.Context(), "", schedule, s.library(nil))).Acquire.Max)
+		s.settle()
+	}
+	figure(b, "last-granted-ms", slowest)
+}
+
+// BenchmarkDensity parks 200 proved microVMs.
+func BenchmarkDensity(b *testing.B) {
+	const size, watch = 200, 5 * time.Second
+	s := serve(b, pool{driver: emulated, level: driver.LevelSnapshot, min: size, max: size})
+	measure := func() (memory, cpu float64) {
+		for _, instance := range s.status().GetInstances() {
+			proc, err := procfs.NewProc(int(instance.GetPid()))
+			must(b, err)
+			maps, mapsErr := proc.ProcSMapsRollup()
+			stat, statErr := proc.Stat()
+			must(b, errors.Join(mapsErr, statErr))
+			memory, cpu = memory+float64(maps.Pss), cpu+stat.CPUTime()
+		}
+		return memory, cpu
+	}
+	_, before := measure()
+	time.Sleep(watch)
+	memory, after := measure()
+	figure(b, "parked", float64(s.status().GetReady()))
+	figure(b, "PSS-MiB-each", memory/size/(1<<20))
+	figure(b, "cores-in-all", (after-before)/watch.Seconds())
+}
+
+// holdings is what a service has on the host.
+type holdings struct{ processes, files, descriptors int }
+
+func (s *service) holdings() (h holdings) {
+	s.settle()
+	all, err := procfs.AllProcs()
+	must(s.b, err)
+	for _, proc := range all {
+		if stat, err := proc.Stat(); err == nil && stat.PPID == s.pid {
+			h.processes++
+		}
+		if proc.PID == s.pid {
+			h.descriptors, err = proc.FileDescriptorsLen()
+			must(s.b, err)
+		}
+	}
+	must(s.b, filepath.WalkDir(s.stateDir, func(string, fs.DirEntry, error) error { h.files++; return nil }))
+	return h
+}
+
+// BenchmarkResidue has two tenants take turns, each hunting for what the other left.
+func BenchmarkResidue(b *testing.B) {
+	const cycles = 500
+	const huntAndLeave = `found=$(ls -d ~/mark /tmp/mark /dev/shm/mark /etc/mark 2>/dev/null; pidof sleep; env | grep ^LEFT_BY_ | grep -v "$0")
+		test -z "$found" || { echo "$found"; exit 1; }
+		for dir in ~ /tmp /dev/shm /etc; do echo $0 >$dir/mark; done; setsid sleep 999 >/dev/null 2>&1 &`
+	s := serve(b, pool{driver: emulated, level: driver.LevelSnapshot, min: 3, max: 3})
+	cycle := func(ctx context.Context, lap *bench.Lap) error {
+		request, mine := s.request(), fmt.Sprintf("LEFT_BY_%d_", lap.Number)
+		request.Env = map[string]string{mine: "1"}
+		l, err := s.tenants[lap.Number%2].Acquire(ctx, request)
+		if err != nil {
+			return err
+		}
+		var result lease.Result
+		if result, err = l.Run(ctx, "sh", "-c", huntAndLeave, mine); err == nil && result.Exit.Code != 0 {
+			err = fmt.Errorf("found %s%s", result.Stdout, result.Stderr)
+		}
+		return errors.Join(err, l.Release(ctx))
+	}
+	sound(b, bench.Repeat(b.Context(), "", 1, 10, cycle)) // Opens the connections that then stay.
+	before := s.holdings()
+	r := sound(b, bench.Repeat(b.Context(), "", 1, cycles, cycle))
+	if after := s.holdings(); after.processes > before.processes || after.files > before.files || after.descriptors > before.descriptors {
+		b.Errorf("the service held %+v, and now %+v", before, after)
+	} else {
+		b.Logf("before and after: %+v, %+v", before, after)
+	}
+	figure(b, "clean-cycles", float64(r.Arrivals-r.Errors))
+}
