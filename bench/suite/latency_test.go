@@ -111,7 +111,7 @@ func (s *service) plainHTTP(command []string) bench.Cycle {
 		}
 		lap.Acquired()
 		var ran struct{ Stdout string }
-		err := call(ctx, "WorkService/Run", map[string]any{"lease": acquired.Lease.ID, "args": command}, &ran)
+		err := call(ctx, "WorkService/Run", map[string]any{"lease": acquired.Lease.ID, "command": map[string]any{"args": command}}, &ran)
 		if lap.Ran(); err == nil && ran.Stdout == "" {
 			err = errors.New("the command printed nothing")
 		}

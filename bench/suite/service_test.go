@@ -140,7 +140,7 @@ func (s *service) await(what string, condition func() bool) {
 }
 
 func (s *service) status() *api.TemplateStatus {
-	status, err := s.operator.Operator.Status(s.b.Context(), &api.StatusRequest{})
+	status, err := s.operator.Operator.GetStatus(s.b.Context(), &api.GetStatusRequest{})
 	must(s.b, err)
 	return status.GetTemplates()[0]
 }
@@ -181,14 +181,16 @@ func (s *service) capacity(cycle bench.Cycle, spend time.Duration) float64 {
 
 func capacity(b *testing.B, cycle bench.Cycle, workers int, spend time.Duration, settle func()) float64 {
 	b.Helper()
-	var rate float64
-	// The first round also warms whatever is cold, and sizes the second.
-	for count, round := 1, 0; round < 2; round++ {
+	// The first round warms whatever is cold, and each sizes the next.
+	for count, first := 1, true; ; first = false {
 		began := time.Now()
 		done := sound(b, bench.Repeat(b.Context(), "", workers, count, cycle)).Arrivals
 		settle()
-		rate = float64(done) / time.Since(began).Seconds()
-		count = max(1, int(rate*spend.Seconds())/workers)
+		took := time.Since(began)
+		rate := float64(done) / took.Seconds()
+		if !first && took > spend/2 || b.Failed() {
+			return rate
+		}
+		count = max(count+1, int(rate*spend.Seconds())/workers)
 	}
-	return rate
 }
