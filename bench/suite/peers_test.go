@@ -13,7 +13,6 @@ import (
 	"strconv"
 	"strings"
 	"sync"
-	"syscall"
 	"testing"
 	"time"
 
@@ -106,20 +105,13 @@ func llmSandbox(b *testing.B, command []string) bench.Cycle {
 	settings := filepath.Join(dir, "containers.conf")
 	must(b, os.WriteFile(settings, []byte("[containers]\ndefault_ulimits = []\n[engine]\nruntime = \"runc\"\ncgroup_manager = \"cgroupfs\"\n"), 0o600))
 	b.Setenv("CONTAINERS_CONF", settings)
-	// Podman refuses a long path for its run-time state.
-	short, err := os.MkdirTemp("", "podman") //nolint:usetesting // See above.
-	must(b, err)
-	podman := []string{"podman", "--root", dir + "/root", "--runroot", short, "--storage-driver", "overlay"}
-	run(b, dir, append(podman, "import", imagetest.Debian(b), "localhost/python")...)
-	socket := "unix://" + short + "/api.sock"
-	server := exec.Command(podman[0], append(podman[1:], "system", "service", "--time=0", socket)...) //nolint:noctx // It is ended by a signal.
+	// In namespaces of its own, so that its containers, monitors and mounts all end with it.
+	const serve = `mount -t tmpfs run /run && podman --root "$0/root" import "$1" localhost/python &&
+		podman --root "$0/root" system service --time=0 "unix://$0/s"`
+	server := exec.CommandContext(b.Context(), "unshare", "--pid", "--mount-proc", "--kill-child", "sh", "-c", serve, dir, imagetest.Debian(b))
 	must(b, server.Start())
-	b.Cleanup(func() {
-		_ = exec.Command(podman[0], append(podman[1:], "rm", "--all", "--force", "--time=0")...).Run() //nolint:noctx // After the benchmark's context.
-		_, _ = server.Process.Signal(syscall.SIGTERM), server.Wait()
-		_, _ = syscall.Unmount(dir+"/root/overlay", syscall.MNT_DETACH), os.RemoveAll(short)
-	})
-	return script(b, nil, append([]string{*python, "peers/llm_sandbox_pool.py", socket}, command...)...)
+	b.Cleanup(func() { _ = server.Wait() })
+	return script(b, nil, append([]string{*python, "peers/llm_sandbox_pool.py", "unix://" + dir + "/s"}, command...)...)
 }
 
 // script has a long-lived program of another language do each cycle. It says

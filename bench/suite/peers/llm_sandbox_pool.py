@@ -10,7 +10,7 @@ from llm_sandbox.pool import PoolConfig, PooledSandboxSession, create_pool_manag
 from podman import PodmanClient
 
 client = PodmanClient(base_url=sys.argv[1])
-for _ in range(300):
+for _ in range(1200):
     try:
         client.ping()
         break
