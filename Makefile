@@ -33,7 +33,7 @@ override CMD := $(value CMD)
 endif
 export CMD
 
-.PHONY: help build run serve test test-kvm lint generate clean toolchain guests host
+.PHONY: help build run serve test test-kvm bench lint generate clean toolchain guests host
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 12
@@ -59,6 +59,12 @@ test: guests ## Run every test, with the race detector
 
 test-kvm: guests ## Run conformance and signoff on QEMU with KVM and on Firecracker
 	@.make/test-kvm $(KVM_DRIVERS)
+
+bench: guests ## Measure every driver, level and interface beside the peers; ARGS='-row 20s' is quicker
+	@.make/install-packages test
+	@.make/install-packages bench
+	@.make/install-runsc $(TOOLS)/bin
+	go test -exec $(CURDIR)/.make/as-root ./bench/suite -run '^$$' -bench . -benchtime 1x -timeout 0 $(ARGS)
 
 lint: toolchain ## Run go vet, a macOS build, golangci-lint, tsc and shellcheck
 	@.make/install-packages lint

@@ -14,11 +14,12 @@ import (
 )
 
 var (
-	binary  = flag.String("warmpool", "../../bin/warmpool", "the built binary")
-	python  = flag.String("python", "../../.tools/python/bin/python", "a Python that has llm-sandbox and e2b")
-	outDir  = flag.String("out", "../../dist/bench", "where the JSON and the plots go")
-	rowTime = flag.Duration("row", 2*time.Minute, "the longest that one row is offered load; it stops earlier at 1,000 arrivals")
-	seed    = flag.Uint64("seed", 2027, "the seed of the arrivals")
+	binary   = flag.String("warmpool", "../../bin/warmpool", "the built binary")
+	python   = flag.String("python", "../../.tools/python/bin/python", "a Python that has llm-sandbox and e2b")
+	outDir   = flag.String("out", "../../dist/bench", "where the JSON and the plots go")
+	rowTime  = flag.Duration("row", 2*time.Minute, "the longest that one row is offered load; it stops earlier at 1,000 arrivals")
+	soakTime = flag.Duration("soak", 0, "how long BenchmarkSoak runs; it is left out at zero")
+	seed     = flag.Uint64("seed", 2027, "the seed of the arrivals")
 )
 
 // budget is the p95 that a lease must hold.

@@ -79,6 +79,7 @@ type service struct {
 	pid      int
 	stateDir string
 	url      string
+	adminKey string
 	operator *lease.Client
 	keys     []string
 	tenants  []*lease.Client
@@ -113,7 +114,8 @@ func serve(b *testing.B, p pool) *service {
 		return strings.TrimSpace(string(text))
 	}
 	s.await("its address", func() bool { s.url = read(lease.URLFile); return s.url != "" })
-	s.operator = s.client(read(lease.KeyFile))
+	s.adminKey = read(lease.KeyFile)
+	s.operator = s.client(s.adminKey)
 	for _, name := range []string{"first", "second"} {
 		created, err := s.operator.Operator.CreateTenant(b.Context(), &api.CreateTenantRequest{Name: name})
 		must(b, err)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/warmpool/warmpool/cmd/warmpool/internal/host"
 )
@@ -39,11 +40,11 @@ func (c *doctorCmd) Run(ctx context.Context, con *console) error {
 		return err
 	}
 	if !c.JSON && len(advice) > 0 {
-		text := "\nBefore this host runs other people's code:"
+		lines := []string{"", "Before this host runs other people's code:"}
 		for _, a := range advice {
-			text += fmt.Sprintf("\n- %s\n    %s", a.Finding, a.Fix)
+			lines = append(lines, "- "+a.Finding, "    "+a.Fix)
 		}
-		if _, err := fmt.Fprintln(con.stdout, text); err != nil {
+		if _, err := fmt.Fprintln(con.stdout, strings.Join(lines, "\n")); err != nil {
 			return err
 		}
 	}
