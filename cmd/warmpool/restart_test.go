@@ -252,6 +252,8 @@ func TestSIGTERMLetsCallsFinishAndALeaseOutlivesItsTemplate(t *testing.T) {
 
 	s.config = "templates: {default: {disk: 512MiB, " + warm + "}}"
 	s.again()
+	s.ok(t, "tenant", "update", "admin", "--max-leases", "2")
+	s.fails(t, 1, "limit of 2", "acquire")
 	for _, id := range []string{changed, gone} {
 		s.sh(id, "true")
 		s.ok(t, "release", id)
@@ -368,8 +370,12 @@ func TestMachinesThatNoServiceReturnsForAreEnded(t *testing.T) {
 		after string
 		then  func(*restartable)
 	}{
-		"in time":           {"1s", func(*restartable) {}},
-		"by sweep":          {"1h", func(s *restartable) { s.ok(s.t, "sweep") }},
+		"in time": {"1s", func(*restartable) {}},
+		"by sweep": {"1h", func(s *restartable) {
+			// As if its service had died between starting it and noting its process.
+			must(s.t, os.Remove(filepath.Join(s.folders()[0], "process")))
+			s.ok(s.t, "sweep")
+		}},
 		"with their folder": {"1h", func(s *restartable) { must(s.t, os.RemoveAll(filepath.Join(s.state, "instances"))) }},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -20,7 +20,11 @@ import (
 )
 
 // adoptHang is how long one guest that does not answer may hold up the start. All are asked at once.
-const adoptHang = 20 * time.Second
+// Each adds adoptShare, so that their number alone loses none.
+const (
+	adoptHang  = 20 * time.Second
+	adoptShare = 100 * time.Millisecond
+)
 
 var errNoDriver = errors.New("its driver does not open")
 
@@ -59,7 +63,7 @@ func (e *estate) Take(ctx context.Context, incarnations []string) (map[string]*t
 
 // adopt fails only where the fault is this service's, so that the operator decides the leases' fate.
 func (e *estate) adopt(ctx context.Context, incarnations []string) (map[string]*template.Instance, error) {
-	bounded, cancel := context.WithTimeout(ctx, adoptHang)
+	bounded, cancel := context.WithTimeout(ctx, adoptHang+adoptShare*time.Duration(len(incarnations)))
 	defer cancel()
 	var mu sync.Mutex
 	open := func(name string) (driver.Driver, error) {
