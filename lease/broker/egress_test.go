@@ -169,6 +169,7 @@ func TestRulesLimitMethodsPathsAndUploads(t *testing.T) {
 	r.expect(client, "GET", "https://api.test/x/../v1/a%2Fb?q=a;b", nil, 200, "/v1/a%2Fb?q=a;b")
 	r.expect(client, "GET", "https://api.test/v1/../admin?key=hidden", nil, 403, "path_not_allowed")
 	r.expect(client, "DELETE", "https://api.test/v1", nil, 403, "method_not_allowed")
+	r.expect(client, "GET", "https://api.test/v1", nil, 403, "method_not_allowed", "X_HTTP_Method_Override", "DELETE")
 	r.expect(client, "POST", "https://api.test/v1", nil, 403, "path_not_allowed")
 	r.expect(client, "POST", "https://api.test/upload", filled("a", 6000), 200, "/upload")
 	r.expect(client, "POST", "https://api.test/upload", filled("b", 6000), 403, "upload_limit")

@@ -17,25 +17,41 @@ import (
 // injection is what one request gets, and what its response must not repeat.
 type injection struct {
 	headers http.Header
-	needles [][]byte
+	// operators are masked before callers are looked for. A caller chooses its own
+	// values, and could otherwise learn the operator's from which of them match.
+	operators, callers needles
+}
+
+// needles are the spellings of some secrets. The longest comes first, so that
+// masking a part of one does not hide the rest of it from the search.
+type needles [][]byte
+
+func (n needles) with(spellings ...string) needles {
+	for _, spelling := range spellings {
+		n = append(n, []byte(spelling))
+	}
+	slices.SortFunc(n, func(a, b []byte) int { return cmp.Or(len(b)-len(a), bytes.Compare(a, b)) })
+	return slices.CompactFunc(n, bytes.Equal)
 }
 
 func (g *Grant) present(ctx context.Context, secrets []*heldSecret) (injection, error) {
 	in := injection{headers: http.Header{}}
-	var spellings []string
 	for _, secret := range secrets {
 		values, err := secret.current(ctx, &g.lease)
 		if err != nil {
 			return injection{}, err
 		}
-		user := cmp.Or(secret.Username, gitUser)
+		user, group := cmp.Or(secret.Username, gitUser), &in.operators
+		if secret.reference().Source == "caller" {
+			group = &in.callers
+		}
 		for _, value := range values {
 			quoted, _ := json.Marshal(value) //nolint:errchkjson // A string always encodes.
-			spellings = append(spellings, value, url.QueryEscape(value), url.PathEscape(value), string(quoted[1:len(quoted)-1]),
+			*group = group.with(value, url.QueryEscape(value), url.PathEscape(value), string(quoted[1:len(quoted)-1]),
 				strings.ReplaceAll(value, "/", `\/`))
 			if secret.Kind == KindBasic {
 				encoded := strings.TrimRight(basic(user, value), "=")
-				spellings = append(spellings, encoded, url.QueryEscape(encoded), strings.ReplaceAll(encoded, "/", `\/`))
+				*group = group.with(encoded, url.QueryEscape(encoded), strings.ReplaceAll(encoded, "/", `\/`))
 			}
 		}
 		switch value := values[0]; secret.Kind {
@@ -46,11 +62,6 @@ func (g *Grant) present(ctx context.Context, secrets []*heldSecret) (injection, 
 		default:
 			in.headers.Set(secret.header(), value)
 		}
-	}
-	// The longest first, so that masking a part of one does not hide the rest of it from the search.
-	slices.SortFunc(spellings, func(a, b string) int { return cmp.Or(len(b)-len(a), strings.Compare(a, b)) })
-	for _, spelling := range slices.Compact(spellings) {
-		in.needles = append(in.needles, []byte(spelling))
 	}
 	return in, nil
 }
@@ -65,7 +76,7 @@ func (in injection) addTo(header http.Header) {
 
 // mask keeps a secret that a malformed response repeated out of the log.
 func (in injection) mask(err error) error {
-	m := masker{needles: in.needles}
+	m := masker{needles: slices.Concat(in.operators, in.callers)}
 	if text := m.text(err.Error()); m.found {
 		return errors.New(text)
 	}
@@ -97,7 +108,7 @@ func decode(response *http.Response) error {
 
 // masker overwrites secrets with asterisks, which keeps every length right.
 type masker struct {
-	needles [][]byte
+	needles needles
 	found   bool
 }
 
@@ -120,20 +131,16 @@ func (m *masker) text(s string) string {
 	return string(p)
 }
 
-// unfinished is the length of the longest end of p that could begin a secret.
-func (m *masker) unfinished(p []byte) (longest int) {
-	for _, needle := range m.needles {
-		for n := min(len(p), len(needle)-1); n > longest; n-- {
-			if bytes.HasPrefix(needle, p[len(p)-n:]) {
-				longest = n
-			}
-		}
-	}
-	return longest
+// unfinished is how much of the end of p must wait for more: the last line, as far
+// back as a secret reaches. It never compares p with one, or a guest that has a server
+// repeat its guesses would learn the secret, a byte at a time, from what arrives late.
+func (m *masker) unfinished(p []byte) int {
+	tail := p[max(0, len(p)-len(m.needles[0])+1):]
+	return len(tail) - 1 - bytes.LastIndexAny(tail, "\r\n\x00")
 }
 
 // maskingWriter masks headers, informational responses, the body and trailers.
-// It holds back only bytes that could begin a secret, so streams still flow.
+// A secret is one line, so streams of lines still flow.
 type maskingWriter struct {
 	http.ResponseWriter
 	masker

@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/http/httputil"
 	"net/url"
+	"slices"
 	"strings"
 	"sync/atomic"
 
@@ -126,8 +127,12 @@ func (p *proxy) forward(ctx context.Context, w http.ResponseWriter, r *http.Requ
 	if err != nil {
 		return err
 	}
-	if len(to.secrets) > 0 {
-		masked := &maskingWriter{ResponseWriter: w, masker: masker{needles: secrets.needles}}
+	// The last wrapper is the first to see the response.
+	for _, group := range []needles{secrets.callers, secrets.operators} {
+		if group == nil {
+			continue
+		}
+		masked := &maskingWriter{ResponseWriter: w, masker: masker{needles: group}}
 		w = masked
 		defer func() {
 			if masked.finish() {
@@ -166,8 +171,12 @@ func (p *proxy) forward(ctx context.Context, w http.ResponseWriter, r *http.Requ
 	return err
 }
 
-// overrides are the headers by which frameworks let a request claim another method or path.
-var overrides = []string{"X-Http-Method-Override", "X-Http-Method", "X-Method-Override", "X-Original-Url", "X-Rewrite-Url"}
+// overrides reports whether frameworks let a request claim another method or path
+// by this header. Those that read headers as CGI does take "_" for "-".
+func overrides(header string) bool {
+	return slices.Contains([]string{"x-http-method-override", "x-http-method", "x-method-override", "x-original-url", "x-rewrite-url"},
+		strings.ToLower(strings.ReplaceAll(header, "_", "-")))
+}
 
 // check returns the rule that allows a request, and the path to send.
 func (p *proxy) check(to route, r *http.Request) (rule policy.Rule, path string, err error) {
@@ -182,8 +191,8 @@ func (p *proxy) check(to route, r *http.Request) (rule policy.Rule, path string,
 	if !to.opened() {
 		return rule, path, nil
 	}
-	for _, header := range overrides {
-		if r.Header[header] != nil {
+	for header := range r.Header {
+		if overrides(header) {
 			return rule, "", refuse(ReasonMethod, "%s would have the server read another request than was checked", header)
 		}
 	}

@@ -140,13 +140,13 @@ func (s *Secret) cleanKind() error {
 	default:
 		s.Kind = KindBearer
 	}
-	framing := []string{"Host", "Content-Length", "Transfer-Encoding", "Connection", "Upgrade", "Te", "Trailer", "Expect", "Accept-Encoding"}
+	framing := []string{"Host", "Forwarded", "X-Forwarded-Host", "Content-Length", "Transfer-Encoding", "Connection", "Upgrade", "Te", "Trailer", "Expect", "Accept-Encoding"}
 	switch {
 	case !slices.Contains([]string{KindBearer, KindHeader, KindBasic}, s.Kind):
 		return fmt.Errorf("kind %.40q is not bearer, header or basic", s.Kind)
 	case (s.Kind == KindHeader) != (s.Header != ""):
 		return errors.New("kind header, and no other, takes the name of a header")
-	case s.Kind == KindHeader && (!httpguts.ValidHeaderFieldName(s.Header) || slices.Contains(framing, s.header())):
+	case s.Kind == KindHeader && (!httpguts.ValidHeaderFieldName(s.Header) || slices.Contains(framing, s.header()) || overrides(s.Header)):
 		return fmt.Errorf("%.100q is not a header that can carry it", s.Header)
 	case s.Kind != KindBasic && s.Username != "", strings.Contains(s.Username, ":"):
 		return errors.New("only kind basic takes a user name, and one without a colon")

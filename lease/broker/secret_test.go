@@ -145,8 +145,8 @@ func TestASecretThatAServerRepeatsNeverEntersTheGuest(t *testing.T) {
 	stars := strings.Repeat("*", len(secret))
 	for request, want := range map[string]string{
 		"GET /": "Bearer " + stars, "GET /redirect": "token=Bearer+" + stars, "GET /hints": "Link: Bearer " + stars,
-		"GET /trailer": "Echo: Bearer " + stars, "GET /gzip": "Bearer " + stars, "GET /brotli": "secret_withheld",
-		"TRACE /": "would echo a secret", "GET /drip": stars,
+		"GET /trailer": "Echo: Bearer " + stars, "GET /gzip": stars, "GET /brotli": "secret_withheld",
+		"TRACE /": "would echo a secret",
 	} {
 		conn := r.tunnel("api.test:80")
 		fmt.Fprintf(conn, "%s HTTP/1.1\r\nHost: api.test\r\nAccept-Encoding: br\r\nConnection: close\r\n\r\n", request)
@@ -176,6 +176,43 @@ func TestASecretThatAServerRepeatsNeverEntersTheGuest(t *testing.T) {
 	}
 }
 
+// operatorsSecret leases with a secret of the operator's for api.test, and the caller's.
+func (r *rig) operatorsSecret(value string, handler http.HandlerFunc, callers ...broker.Secret) {
+	_, rule := r.serve("api.test", handler)
+	rule.Cleartext = true
+	file := filepath.Join(r.TempDir(), "token")
+	r.must(os.WriteFile(file, []byte(value), 0o600))
+	r.lease(broker.Lease{Secrets: append(callers, broker.Secret{Host: "api.test", File: file})}, rule)
+}
+
+func TestHowAResponseArrivesTellsNothingOfASecret(t *testing.T) {
+	r := newRig(t)
+	proceed := make(chan struct{})
+	r.operatorsSecret("right-and-the-rest", func(w http.ResponseWriter, request *http.Request) {
+		fmt.Fprint(w, "an event\nno such page: "+request.URL.RawQuery)
+		_ = http.NewResponseController(w).Flush()
+		<-proceed
+	})
+	defer close(proceed)
+	var early []string
+	for _, guess := range []string{"right", "wrong"} {
+		response := r.send(r.tunnel("api.test:80"), "GET /?"+guess+" HTTP/1.1\r\nHost: api.test\r\n\r\n")
+		first := make([]byte, 100)
+		n, err := response.Body.Read(first)
+		r.must(err)
+		early = append(early, string(first[:n]))
+	}
+	if len(early[0]) != len(early[1]) || !strings.HasPrefix(early[0], "an event\n") {
+		t.Errorf("before the responses ended, the guest had %q", early)
+	}
+}
+
+func TestACallersSecretNeitherUnmasksNorProbesTheOperators(t *testing.T) {
+	r := newRig(t)
+	r.operatorsSecret("ghp_1234", mirror, broker.Secret{Name: "mine", Host: "api.test", Header: "X-Mine", Value: "Bearer ghp"})
+	r.expect(r.client(), "GET", "https://api.test/", nil, 200, "Bearer ********")
+}
+
 func TestABadSecretGetsAnErrorThatOmitsItsValue(t *testing.T) {
 	p, _ := policy.New([]policy.Rule{{Host: "*.api.test"}})
 	const host, value = "a.api.test", "hunter2"
@@ -189,6 +226,8 @@ func TestABadSecretGetsAnErrorThatOmitsItsValue(t *testing.T) {
 		"not bearer, header":      {Host: host, Value: value, Kind: "digest"},
 		"takes the name of a":     {Host: host, Value: value, Kind: "header"},
 		"can carry it":            {Host: host, Value: value, Header: "host"},
+		"X-Original-URL\" is not": {Host: host, Value: value, Header: "X-Original-URL"},
+		"x_http_method\" is not":  {Host: host, Value: value, Header: "x_http_method"},
 		"without a colon":         {Host: host, Value: value, Username: "a:b"},
 		"only the operator":       {Host: host, Command: []string{"id"}},
 		"has that name":           {Name: "ours", Host: host, Value: value},
