@@ -159,13 +159,14 @@ func (s *SQLite) Prunable(ctx context.Context, now time.Time, maxBytes int64) ([
 	if err != nil || len(old) > 0 {
 		return old, err
 	}
+	const plain = ended + " AND has_outputs = 0"
 	var total int64
-	if err := s.readers.QueryRowContext(ctx, "SELECT COALESCE(SUM(bytes), 0)"+ended).Scan(&total); err != nil || total <= maxBytes {
+	if err := s.readers.QueryRowContext(ctx, "SELECT COALESCE(SUM(bytes), 0)"+plain).Scan(&total); err != nil || total <= maxBytes {
 		return nil, err
 	}
 	return collect(ctx, s.readers, scanLease, `SELECT lease FROM (
-		SELECT lease, SUM(bytes) OVER (ORDER BY has_outputs, retain_until ROWS UNBOUNDED PRECEDING) - bytes AS freed FROM (
-			SELECT lease, bytes, has_outputs, retain_until`+ended+` ORDER BY has_outputs, retain_until LIMIT ?)
+		SELECT lease, SUM(bytes) OVER (ORDER BY retain_until ROWS UNBOUNDED PRECEDING) - bytes AS freed FROM (
+			SELECT lease, bytes, retain_until`+plain+` ORDER BY retain_until LIMIT ?)
 		) WHERE freed < ?`, pruneBatch, total-maxBytes)
 }
 

@@ -33,21 +33,24 @@ func (r *Redis) Prunable(ctx context.Context, now time.Time, maxBytes int64) ([]
 		return nil, err
 	}
 	theirs := func(id string) bool { return NodeOf(id) != r.node && slices.Contains(nodes.Val(), NodeOf(id)) }
-	var all, old []string
-	leftAlone := map[string]bool{}
+	var spare, old []string
 	for i, z := range slices.Concat(plain, withOutputs) {
 		id, _ := z.Member.(string)
-		all, leftAlone[id] = append(all, id), i >= len(plain) && theirs(id)
-		if int64(z.Score) <= now.UnixMicro() && !leftAlone[id] {
+		if i < len(plain) {
+			spare = append(spare, id)
+		} else if theirs(id) {
+			continue
+		}
+		if int64(z.Score) <= now.UnixMicro() {
 			old = append(old, id)
 		}
 	}
 	if len(old) == 0 {
-		if old, err = r.excess(ctx, tenants, all[:min(len(all), pruneBatch)], maxBytes); err != nil {
+		if old, err = r.excess(ctx, tenants, spare, maxBytes); err != nil {
 			return nil, err
 		}
 	}
-	return r.leases(ctx, slices.DeleteFunc(old, func(id string) bool { return leftAlone[id] }))
+	return r.leases(ctx, old)
 }
 
 func (r *Redis) oldest(ctx context.Context, tenants []string, outputs bool) (oldest []redis.Z, err error) {

@@ -97,10 +97,14 @@ func (r *Redis) send(ctx context.Context, w *write) error {
 		leaseKey(lease.GetId()), prefix + "meta", prefix + "all", prefix + "unfinished", prefix + "held", prefix + "keys", prefix + "audit",
 		endedKey(contract.GetTenant(), len(lease.GetOutputs()) > 0), prefix + "usage:" + today, prefix + "days",
 	}
+	bytes := rowOverhead + len(w.Fields["lease"]) + len(record.Receipt)
+	if len(lease.GetOutputs()) > 0 {
+		bytes = 0 // It is outside the bound on bytes.
+	}
 	args := append(make([]any, 0, 32),
 		w.Op, lease.GetId(), r.node, w.Epoch, w.Stamp, lease.GetState(), holdsQuota(lease), record.IdempotencyKey,
 		record.Quota.MaxLeases, record.Quota.Rate, w.Time, w.Event,
-		record.RetainUntil.UnixMicro(), rowOverhead+len(w.Fields["lease"])+len(record.Receipt),
+		record.RetainUntil.UnixMicro(), bytes,
 		today, contract.GetTemplate()+" "+contract.GetSubject(), record.held().Microseconds())
 	for name, value := range w.Fields {
 		args = append(args, name, value)

@@ -32,7 +32,7 @@ type Store interface {
 	List(ctx context.Context, filter Filter) ([]*api.Lease, error)
 
 	// Prunable returns some of the ended leases that are past their retention, or
-	// that take the records above maxBytes. Those with outputs are the last to go.
+	// that take the records above maxBytes. Those with outputs neither count toward that nor go early.
 	Prunable(ctx context.Context, now time.Time, maxBytes int64) ([]*api.Lease, error)
 	// Prune deletes leases, and the audit events and usage that are past their own bounds.
 	Prune(ctx context.Context, now time.Time, ids []string) error

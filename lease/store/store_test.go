@@ -185,11 +185,14 @@ func recordsAreBoundedByAgeAndBytesAndUsageOutlivesThem(t *testing.T, s store.St
 	if left := prune(t, s, noon.Add(90*time.Minute), 1<<30); left != "9 5 4 3 2" {
 		t.Errorf("by age, %s are left", left)
 	}
-	if left := prune(t, s, noon, 25_000); left != "9 5 2" {
-		t.Errorf("by bytes, %s are left: the one with outputs goes last", left)
+	if left := prune(t, s, noon, 25_000); left != "9 5 4 2" {
+		t.Errorf("by bytes, %s are left: the one with outputs does not count", left)
 	}
-	if left := prune(t, s, noon, 1); left != "9" {
-		t.Errorf("%s are left: an active lease is never pruned", left)
+	if left := prune(t, s, noon, 1); left != "9 2" {
+		t.Errorf("%s are left: neither an active lease nor outputs go for room", left)
+	}
+	if left := prune(t, s, noon.Add(3*time.Hour), 1); left != "9" {
+		t.Errorf("past their retention, %s are left", left)
 	}
 	if usage := must(s.Usage(t.Context(), "", "2027-01-02", "2027-01-02")); len(usage) != 1 || usage[0].GetLeaseSeconds() != 5 {
 		t.Errorf("usage: %v", usage)

@@ -6,7 +6,7 @@ for i, id in ipairs(ARGV) do
     if redis.call('HGET', keys, key) == id then
       redis.call('HDEL', keys, key)
     end
-    redis.call('HINCRBY', meta, 'bytes', '-' .. bytes)
+    redis.call('HINCRBY', meta, 'bytes', 0 - bytes)
     redis.call('DEL', KEYS[5 + i])
     redis.call('ZREM', all, id)
     redis.call('ZREM', plain, id)
