@@ -129,7 +129,7 @@ func (p *Prover) run(ctx context.Context, d Definition, r *round) receipt.Proof 
 
 	template := r.Instance.Template.Config.Name
 	p.verdicts.WithLabelValues(template, string(d.Name), string(proof.Verdict)).Inc()
-	level := slog.LevelInfo
+	level := slog.LevelDebug // OTLP takes every level; the console is spared seven lines a reset.
 	if proof.Verdict == receipt.Fail {
 		level = slog.LevelWarn
 		span.SetStatus(codes.Error, proof.Summary)

@@ -27,7 +27,7 @@ func TestEachProofHasASpanALogRecordAndACountWithItsOwner(t *testing.T) {
 	tracer := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(spans)).Tracer("test")
 	b := newBench(t, proofs.Config{
 		Owners: map[receipt.Name]string{receipt.Filesystem: "disk-team"},
-		Logger: slog.New(slog.NewTextHandler(&logs, nil)), Tracer: tracer, Metrics: registry,
+		Logger: slog.New(slog.NewTextHandler(&logs, &slog.HandlerOptions{Level: slog.LevelDebug})), Tracer: tracer, Metrics: registry,
 	})
 	b.start(plain)
 	b.shell("touch /left")
@@ -43,8 +43,12 @@ func TestEachProofHasASpanALogRecordAndACountWithItsOwner(t *testing.T) {
 		t.Fatal(b.json(all))
 	}
 	for _, p := range all {
+		level := slog.LevelDebug
+		if p.Verdict == receipt.Fail {
+			level = slog.LevelWarn
+		}
 		for _, want := range []string{
-			fmt.Sprintf("msg=proof proof=%s verdict=%s witness=%s owner=%s template=default", p.Name, p.Verdict, p.Witness, p.Owner),
+			fmt.Sprintf("level=%s msg=proof proof=%s verdict=%s witness=%s owner=%s template=default", level, p.Name, p.Verdict, p.Witness, p.Owner),
 			fmt.Sprintf("warmpool_proofs_total{proof=%q,template=\"default\",verdict=%q} 1", p.Name, p.Verdict),
 			fmt.Sprintf("warmpool_proof_owner_info{owner=%q,proof=%q} 1", p.Owner, p.Name),
 		} {
