@@ -180,3 +180,16 @@ func TestBadUsageSaysWhatToType(t *testing.T) {
 	wantAll(t, u.ok(t, "version"), "warmpool ", "linux/amd64")
 	wantAll(t, u.ok(t, "config", "--json"), `"memory": "256MiB"`)
 }
+
+func TestAReleaseThatWaitsFailsIfAnOutputWasLost(t *testing.T) {
+	t.Parallel()
+	_, tenant := newTenant(t)
+	id := tenant.acquire(t, "--output", "/absent", "--output", "/tmp/pipe")
+	tenant.ok(t, "exec", id, "--", "mkfifo", "/tmp/pipe")
+	released := tenant.run(t, "release", id, "--wait")
+	if released.status != 1 {
+		t.Errorf("it exited with %d", released.status)
+	}
+	wantAll(t, released.stderr, "/tmp/pipe was lost")
+	wantAll(t, released.stdout, id, "proofs")
+}

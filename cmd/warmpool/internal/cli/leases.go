@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"strings"
@@ -44,9 +45,19 @@ func (c *releaseCmd) Run(ctx context.Context, con *console, client *lease.Client
 	case err != nil:
 		return err
 	case c.Wait:
-		return con.printReceipt(reply.Receipt, c.JSON)
+		return cmp.Or(con.printReceipt(reply.Receipt, c.JSON), lostOutput(reply.Lease))
 	case c.JSON:
 		return con.printJSON(reply.Lease)
+	}
+	return nil
+}
+
+// lostOutput is an error for the first output that the guest may have had, and that was not kept.
+func lostOutput(ended *api.Lease) error {
+	for _, output := range ended.Outputs {
+		if output.State == api.OutputFailed {
+			return fmt.Errorf("the lease has ended, but its output %s was lost: %s", output.Path, output.Error)
+		}
 	}
 	return nil
 }
