@@ -69,8 +69,8 @@ func TestBadRequestsNameTheirCauseAndTakeNothing(t *testing.T) {
 		reason api.Reason
 		says   string
 	}{
-		{`{"tempalte": "default"}`, "", `unknown field "tempalte"`},
-		{`{"ttl": 300}`, "", "ttl"},
+		{`{"tempalte": "default"}`, api.ReasonInvalid, `unknown field "tempalte"`},
+		{`{"ttl": 300}`, api.ReasonInvalid, "ttl"},
 		{`{"ttl": "300"}`, api.ReasonInvalid, "a number and a unit"},
 		{`{"ttl": "-1s"}`, api.ReasonInvalid, "ttl"},
 		{`{"ttl": "0s"}`, api.ReasonInvalid, "longer than zero"},

@@ -56,6 +56,11 @@ func (s *Service) Identify(ctx context.Context, credential string) (context.Cont
 	return ctx, nil
 }
 
+// Key returns a context that ends when the caller's key stops being valid.
+func (s *Service) Key(ctx context.Context) context.Context {
+	return s.config.Tenants.Life(callerOf(ctx).keyID)
+}
+
 func (s *Service) token(lease, keyID string) string {
 	body := tokenPrefix + lease + "." + keyID + "."
 	return body + base64.RawURLEncoding.EncodeToString(s.mac([]byte(body)))
@@ -78,6 +83,15 @@ func (c caller) operator() bool { return c.tenant == tenant.Admin && c.lease == 
 // owns reports whether the caller may use the lease. The operator has no way into another tenant's.
 func (c caller) owns(lease *api.Lease) bool {
 	return c.tenant == lease.GetContract().GetTenant() && (c.lease == "" || c.lease == lease.GetId())
+}
+
+// enter refuses a caller who oversees the lease but does not own it.
+func (c caller) enter(lease *api.Lease) error {
+	if c.owns(lease) {
+		return nil
+	}
+	return api.Errorf(api.ReasonForbidden, "lease %s is tenant %s's: the operator can see and end it, but this needs that tenant's key",
+		lease.GetId(), lease.GetContract().GetTenant())
 }
 
 // oversees reports whether the caller may read, restrict and end the lease.

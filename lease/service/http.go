@@ -34,8 +34,21 @@ func (s *Service) Bounded(calls http.Handler) http.Handler {
 			s.WriteError(w, r, api.Errorf(api.ReasonTooLarge, "the request has %d bytes, and the limit is 1 MiB", r.ContentLength))
 			return
 		}
+		if strings.HasPrefix(r.Header.Get("Content-Type"), "application/json") {
+			w = reasoned{w}
+		}
 		calls.ServeHTTP(w, r)
 	})
+}
+
+// reasoned gives a reason to Connect's refusal of a body that it cannot decode, which no interceptor sees.
+type reasoned struct{ http.ResponseWriter }
+
+func (w reasoned) WriteHeader(status int) {
+	if status == http.StatusBadRequest && w.Header().Get(api.ReasonHeader) == "" {
+		w.Header().Set(api.ReasonHeader, string(api.ReasonInvalid))
+	}
+	w.ResponseWriter.WriteHeader(status)
 }
 
 // Authenticate lets through only requests with a valid key or token, and puts their caller in their context.
@@ -90,6 +103,8 @@ func (s *Service) public(ctx context.Context, call string, err error) error {
 	switch {
 	case err == nil:
 		return nil
+	case api.ReasonOf(context.Cause(ctx)) != "":
+		return context.Cause(ctx)
 	case errors.Is(ctx.Err(), context.DeadlineExceeded):
 		return connect.NewError(connect.CodeDeadlineExceeded, ctx.Err())
 	case ctx.Err() != nil:

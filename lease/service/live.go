@@ -104,8 +104,8 @@ func (s *Service) Live(ctx context.Context, id string) (*Live, error) {
 	if err != nil {
 		return nil, err
 	}
-	if !callerOf(ctx).owns(l.current().Lease) {
-		return nil, leaseNotFound(id)
+	if err := callerOf(ctx).enter(l.current().Lease); err != nil {
+		return nil, err
 	}
 	select {
 	case <-l.begun:

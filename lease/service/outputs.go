@@ -171,8 +171,8 @@ func (s *Service) storedOutput(ctx context.Context, id, number string) (*api.Out
 	if err != nil {
 		return nil, err
 	}
-	if !callerOf(ctx).owns(record.Lease) {
-		return nil, leaseNotFound(id)
+	if err := callerOf(ctx).enter(record.Lease); err != nil {
+		return nil, err
 	}
 	declared := record.Lease.GetOutputs()
 	i, err := strconv.Atoi(number)

@@ -3,6 +3,7 @@ package service_test
 import (
 	"archive/tar"
 	"bytes"
+	"context"
 	"crypto/sha256"
 	"fmt"
 	"io"
@@ -16,6 +17,7 @@ import (
 
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/service/servicetest"
+	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
 func download(t *testing.T, c servicetest.Client, id string, number int) ([]byte, api.Reason) {
@@ -76,8 +78,8 @@ func TestOutputsAreCollectedOnExpiryAndRemovedAfterTheirRetention(t *testing.T) 
 	if want := "./:0: deep/:0: deep/big:9000000: empty:0: link:0:../../../etc/passwd report:5:"; string(contents[0]) != "done\n" || strings.Join(entries, " ") != want {
 		t.Errorf("the file holds %q, and the folder %v", contents[0], entries)
 	}
-	for _, other := range []servicetest.Client{svc.Tenant(t), svc.Client} {
-		if _, reason := download(t, other, id, 0); reason != api.ReasonLeaseNotFound {
+	for want, other := range map[api.Reason]servicetest.Client{api.ReasonLeaseNotFound: svc.Tenant(t), api.ReasonForbidden: svc.Client} {
+		if _, reason := download(t, other, id, 0); reason != want {
 			t.Errorf("%s's download: %q", other.Name, reason)
 		}
 	}
@@ -108,11 +110,19 @@ func TestOutputsAreCollectedOnExpiryAndRemovedAfterTheirRetention(t *testing.T) 
 // held releases a lease with one output while the bucket is down, and waits until the caller can see that.
 func held(t *testing.T, c servicetest.Client) (id string) {
 	id = c.Acquire(t, &api.AcquireRequest{Outputs: []string{"/tmp/report"}}).GetId()
-	shell(t, c, id, "echo done > /tmp/report; sleep 600 &")
+	shell(t, c, id, "echo done > /tmp/report")
+	// Started past the service, whose own commands are given up when the lease ends.
+	live := must(svc.Node.Service().Live(must(svc.Node.Service().Identify(t.Context(), c.Key)), id))
+	hung, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	sleeper := must(live.Guest().Exec(hung, wire.Exec{Argv: []string{"sleep", "600"}}))
 	bucketDown.Store(true)
 	t.Cleanup(func() { bucketDown.Store(false) })
 	must(c.Leases.Release(t.Context(), &api.ReleaseRequest{Lease: id}))
 	eventually(t, "the caller is told", func() bool { return get(t, c, id).GetOutputs()[0].GetHeldUntil() != nil })
+	if exit, err := sleeper.Wait(io.Discard, io.Discard); err != nil || exit.Reason != wire.Stopped {
+		t.Errorf("a process of the held instance ended with %+v, %v", exit, err)
+	}
 	told := get(t, c, id)
 	if output := told.GetOutputs()[0]; told.GetState() != api.StateEnding || output.GetState() != api.OutputRetrying ||
 		!output.GetHeldUntil().AsTime().Equal(clock.Now().Add(outputHold)) || strings.Contains(output.GetError(), "127.0.0.1") || counted(t, c) != 1 {

@@ -74,8 +74,8 @@ func (s *Service) owned(ctx context.Context, id string) (caller, *Live, error) {
 		return who, nil, err
 	}
 	live, err := s.active(ctx, id)
-	if err == nil && !who.owns(live.current().Lease) {
-		err = leaseNotFound(id)
+	if err == nil {
+		err = who.enter(live.current().Lease)
 	}
 	return who, live, err
 }

@@ -2,7 +2,9 @@ package service_test
 
 import (
 	"errors"
+	"io"
 	"net/http"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -28,14 +30,14 @@ func everyCallOn(t *testing.T, c servicetest.Client, id string) []error {
 	}
 }
 
-func wantNoWayIn(t *testing.T, c servicetest.Client, id string) {
+func wantNoWayIn(t *testing.T, c servicetest.Client, id string, want api.Reason) {
 	t.Helper()
 	_, err := handle(c, id).Run(t.Context(), "true")
-	if failure, _ := errors.AsType[*lease.Error](err); failure == nil || failure.Reason != api.ReasonLeaseNotFound {
+	if failure, _ := errors.AsType[*lease.Error](err); failure == nil || failure.Reason != want {
 		t.Errorf("a command: %v", err)
 	}
-	wantReason(t, errOf(c.Leases.IssueToken(t.Context(), &api.IssueTokenRequest{Lease: id})), api.ReasonLeaseNotFound)
-	wantReason(t, errOf(c.Leases.ReplaceSecret(t.Context(), &api.ReplaceSecretRequest{Lease: id})), api.ReasonLeaseNotFound)
+	wantReason(t, errOf(c.Leases.IssueToken(t.Context(), &api.IssueTokenRequest{Lease: id})), want)
+	wantReason(t, errOf(c.Leases.ReplaceSecret(t.Context(), &api.ReplaceSecretRequest{Lease: id})), want)
 }
 
 func TestAnotherTenantsLeaseDoesNotExist(t *testing.T) {
@@ -45,7 +47,7 @@ func TestAnotherTenantsLeaseDoesNotExist(t *testing.T) {
 		for _, err := range everyCallOn(t, stranger, id) {
 			wantReason(t, err, api.ReasonLeaseNotFound)
 		}
-		wantNoWayIn(t, stranger, id)
+		wantNoWayIn(t, stranger, id, api.ReasonLeaseNotFound)
 		if listed := must(stranger.Leases.ListLeases(t.Context(), &api.ListLeasesRequest{})).GetLeases(); len(listed) > 0 {
 			t.Errorf("a stranger lists %v", listed)
 		}
@@ -62,7 +64,7 @@ func TestEarlierEvidenceIsTheOperatorsAloneWhoCannotEnterALease(t *testing.T) {
 	c := svc.Tenant(t)
 	acquired := c.Acquire(t, &api.AcquireRequest{})
 	id := acquired.GetId()
-	wantNoWayIn(t, svc.Client, id)
+	wantNoWayIn(t, svc.Client, id, api.ReasonForbidden)
 	for range 2 { // while it is active, and after its end
 		listed := must(c.Leases.ListLeases(t.Context(), &api.ListLeasesRequest{})).GetLeases()
 		for _, seen := range []*api.Lease{acquired, get(t, c, id), listed[0]} {
@@ -145,6 +147,46 @@ func TestATokenIsGoodForOneLeaseWhileItAndItsKeyLast(t *testing.T) {
 		wantReason(t, errOf(revoked.Leases.GetLease(t.Context(), &api.GetLeaseRequest{Lease: other})), api.ReasonUnauthenticated)
 	}
 	release(t, svc.Client, other)
+}
+
+func TestCallsInProgressEndWithTheirKeyAndTheLeaseRunsOn(t *testing.T) {
+	for name, overlap := range map[string]time.Duration{"at once": 0, "after an overlap": time.Minute} {
+		t.Run(name, func(t *testing.T) {
+			old := svc.Tenant(t)
+			id := old.Acquire(t, &api.AcquireRequest{}).GetId()
+			worker := handle(svc.As(must(old.Leases.IssueToken(t.Context(), &api.IssueTokenRequest{Lease: id})).GetToken()), id)
+			output, stdout := io.Pipe()
+			go func() {
+				_, err := worker.Exec(t.Context(), lease.Command{ID: "echo", Args: []string{"sh", "-c", "echo; nc -l -p 7000 -e cat; sleep 600"}, Stdout: stdout})
+				stdout.CloseWithError(err)
+			}()
+			must(output.Read(make([]byte, 1)))
+			var conn *lease.Conn
+			eventually(t, "the port is open", func() bool {
+				conn, _ = handle(old, id).Dial(t.Context(), 7000)
+				return conn != nil
+			})
+			defer conn.Close()
+			must(0, conn.SetDeadline(time.Now().Add(time.Minute)))
+
+			c := svc.As(must(svc.Operator.RotateKey(t.Context(), &api.RotateKeyRequest{Tenant: old.Name, Overlap: overlap.String()})).GetKey())
+			defer release(t, c, id)
+			if overlap > 0 {
+				must(conn.Write([]byte("x")))
+				must(conn.Read(make([]byte, 1)))
+				clock.Advance(overlap)
+			}
+			if _, err := io.ReadAll(conn); errors.Is(err, os.ErrDeadlineExceeded) {
+				t.Fatal("the port's connection outlived its key")
+			}
+			if _, err := io.ReadAll(output); !errors.Is(err, lease.ErrUnauthenticated) {
+				t.Errorf("the command's stream ended with %v", err)
+			}
+			if running := must(handle(c, id).Processes(t.Context(), false)); len(running) != 1 {
+				t.Errorf("with the new key, %v run", running)
+			}
+		})
+	}
 }
 
 func TestAnOperatorsTokenIsNoOperator(t *testing.T) {

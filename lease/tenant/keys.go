@@ -47,6 +47,27 @@ func (r *Registry) Owner(id string) (tenant string, ok bool) {
 	return known.tenant, ok
 }
 
+// Life returns a context that ends when a key that exists stops being valid.
+func (r *Registry) Life(id string) context.Context {
+	known, _ := r.valid(id)
+	return known.life
+}
+
+// installKeyLocked relies on an expiry only ever moving closer.
+func (r *Registry) installKeyLocked(key store.Key, tenant string) {
+	known, ok := r.keys[key.ID]
+	if !ok {
+		known.life, known.end = context.WithCancel(context.Background())
+	}
+	if !key.ValidAt(r.clock.Now()) {
+		known.end()
+	} else if !key.ExpiresAt.Equal(known.ExpiresAt) {
+		r.clock.AfterFunc(r.clock.Until(key.ExpiresAt), known.end)
+	}
+	known.Key, known.tenant = key, tenant
+	r.keys[key.ID] = known
+}
+
 func (r *Registry) valid(id string) (ownedKey, bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()

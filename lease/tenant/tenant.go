@@ -67,6 +67,9 @@ type account struct {
 type ownedKey struct {
 	store.Key
 	tenant string
+	// life ends when the key stops being valid.
+	life context.Context
+	end  context.CancelFunc
 }
 
 // Open loads the tenants, and sees to it that adminKeyFile holds a valid key of Admin.
@@ -102,7 +105,7 @@ func (r *Registry) install(tenant store.Tenant) bool {
 	}
 	a.Tenant = tenant
 	for _, key := range tenant.Keys {
-		r.keys[key.ID] = ownedKey{key, tenant.Name}
+		r.installKeyLocked(key, tenant.Name)
 	}
 	return true
 }

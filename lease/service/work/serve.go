@@ -46,11 +46,11 @@ func Register(mux *http.ServeMux, svc *service.Service) {
 	}
 }
 
-// open is Open for a request, which then cannot stall much past the lease's end.
+// open is Open for a request, which then ends with its key, and cannot stall much past the lease's end.
 func (s server) open(ctx context.Context, lease string) (*Space, error) {
 	space, err := Open(ctx, s.svc, lease)
 	if err == nil {
-		replyOf(ctx).endWith(space.lease.Context())
+		replyOf(ctx).endWith(space.lease.Context(), s.svc.Key(ctx))
 	}
 	return space, err
 }
@@ -63,7 +63,9 @@ const lastWords = 10 * time.Second
 type reply struct {
 	http.ResponseWriter
 	// later puts off the flush that Connect does after every message, so that a short command's whole reply is one write.
-	later   bool
+	later  bool
+	cancel context.CancelCauseFunc
+	// release undoes endWith.
 	release func()
 }
 
@@ -71,9 +73,11 @@ type replyKey struct{}
 
 func withReply(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		reply := &reply{ResponseWriter: w, release: func() {}}
+		ctx, cancel := context.WithCancelCause(r.Context())
+		defer cancel(nil)
+		reply := &reply{ResponseWriter: w, cancel: cancel, release: func() {}}
 		defer func() { reply.release() }()
-		next.ServeHTTP(reply, r.WithContext(context.WithValue(r.Context(), replyKey{}, reply)))
+		next.ServeHTTP(reply, r.WithContext(context.WithValue(ctx, replyKey{}, reply)))
 	})
 }
 
@@ -82,17 +86,39 @@ func replyOf(ctx context.Context) *reply {
 	return reply
 }
 
-func (r *reply) endWith(lease context.Context) {
-	set := make(chan struct{})
-	stop := context.AfterFunc(lease, func() {
-		defer close(set)
-		control := http.NewResponseController(r.ResponseWriter)
-		_ = control.SetReadDeadline(time.Now().Add(lastWords / 2)) // Which leaves time to say why.
-		_ = control.SetWriteDeadline(time.Now().Add(lastWords))
+func (r *reply) endWith(lease, key context.Context) {
+	releaseLease := after(lease, func() {
+		if key.Err() == nil {
+			r.finishWithin(lastWords/2, lastWords)
+		}
+	})
+	releaseKey := after(key, func() {
+		r.cancel(api.Errorf(api.ReasonUnauthenticated, "the key was rotated or revoked during the call"))
+		r.finishWithin(0, time.Second)
 	})
 	r.release = func() {
+		releaseLease()
+		releaseKey()
+	}
+}
+
+// finishWithin bounds reading, and then writing, which leaves time to say why.
+func (r *reply) finishWithin(read, write time.Duration) {
+	control := http.NewResponseController(r.ResponseWriter)
+	_ = control.SetReadDeadline(time.Now().Add(read))
+	_ = control.SetWriteDeadline(time.Now().Add(write))
+}
+
+// after is context.AfterFunc with a release that waits for f, since a response must not be touched once its handler has returned.
+func after(ctx context.Context, f func()) (release func()) {
+	ran := make(chan struct{})
+	stop := context.AfterFunc(ctx, func() {
+		defer close(ran)
+		f()
+	})
+	return func() {
 		if !stop() {
-			<-set // The response must not be touched once its handler has returned.
+			<-ran
 		}
 	}
 }
