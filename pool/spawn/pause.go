@@ -4,6 +4,7 @@ package spawn
 
 import (
 	"errors"
+	"math"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -11,15 +12,27 @@ import (
 
 // pause is a point at which the child waits for its parent.
 type pause struct {
-	meanwhile    func(pid int) error
-	knock, await Ref
+	meanwhile func(pid int) error
+	// uses are the steps whose first argument is the child's end.
+	uses []Ref
 }
 
 // Pause has the child wait here while Start calls meanwhile. A script has at
 // most one, and does not share the caller's descriptors.
 func (s *Script) Pause(meanwhile func(pid int) error) {
 	signal := Pointer(s, new(byte))
-	s.pause = &pause{meanwhile, s.Do("pause", unix.SYS_WRITE, 0, signal, 1), s.Do("pause", unix.SYS_READ, 0, signal, 1)}
+	s.pause = &pause{meanwhile, []Ref{s.Do("pause", unix.SYS_WRITE, 0, signal, 1), s.Do("pause", unix.SYS_READ, 0, signal, 1)}}
+}
+
+// KeepOnlyStdio closes the child's other descriptors, which would otherwise last until its exec. It goes after any Pause.
+func (s *Script) KeepOnlyStdio() {
+	first := uintptr(3)
+	if s.pause != nil {
+		// The parent hears of the exec by this one. The call fails only if it is in place already.
+		s.pause.uses = append(s.pause.uses, s.Try(unix.SYS_DUP3, 0, first, unix.O_CLOEXEC))
+		first++
+	}
+	s.Do("close descriptors", unix.SYS_CLOSE_RANGE, first, math.MaxInt32)
 }
 
 func (p *pause) start(s *Script, flags uintptr) error {
@@ -28,7 +41,9 @@ func (p *pause) start(s *Script, flags uintptr) error {
 		return os.NewSyscallError("socketpair", err)
 	}
 	defer func() { _ = unix.Close(ends[0]) }()
-	s.steps[p.knock].args[0], s.steps[p.await].args[0] = uintptr(ends[1]), uintptr(ends[1])
+	for _, step := range p.uses {
+		s.steps[step].args[0] = uintptr(ends[1])
+	}
 	s.pid, err = s.detach(flags)
 	if _ = unix.Close(ends[1]); err != nil {
 		return err

@@ -122,6 +122,14 @@ var execChecks = []check{
 		g.run(shell("rm -f /tmp/disk; kill -KILL 1; kill -STOP 1; kill -KILL -1"))
 		g.expect("echo still here", "still here")
 	}},
+	{"CommandCannotStartInAFolderThatTheAgentHoldsOpen", func(g guest) {
+		for fd := 3; fd < 48; fd++ {
+			spec := wire.Exec{Argv: []string{"true"}, Dir: fmt.Sprint("/proc/self/fd/", fd)}
+			if exit, _ := g.run(spec); exit.Reason != wire.NotExecutable {
+				g.t.Errorf("in %s, a command %s", spec.Dir, &exit)
+			}
+		}
+	}},
 	{"PortsAndEgressAreRelayed", func(g guest) {
 		g.Guest.OnEgress(func(request wire.Egress, stream *wire.Stream) {
 			said, _ := io.ReadAll(stream)

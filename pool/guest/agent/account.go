@@ -42,8 +42,8 @@ func records(path string) [][]string {
 	if err != nil {
 		return nil
 	}
-	closeAll(fd)
-	text, _ := readLines(path)
+	defer closeAll(fd)
+	text, _ := linesOf(fd)
 	for _, line := range text {
 		if row := strings.Split(line, ":"); len(row) >= 4 {
 			rows = append(rows, row)

@@ -103,6 +103,8 @@ func (c *cell) start(request *wire.Exec, stream *wire.Stream) (*process, wire.Me
 	c.enter(s, user)
 	// After the change of user, which would otherwise refuse the exec in a full cell.
 	s.Limit(unix.RLIMIT_NPROC, uint64(c.config.Processes))
+	// Through /proc/self/fd, the working directory could otherwise be any folder that the agent has open.
+	s.KeepOnlyStdio()
 	chdir := s.Do("enter "+dir, unix.SYS_CHDIR, s.Text(dir))
 	getpid := s.Try(unix.SYS_GETPID)
 	s.UnblockSignals()

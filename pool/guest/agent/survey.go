@@ -202,7 +202,7 @@ func (c *cell) scout(report *wire.Report) (mounts search, err error) {
 	}
 
 	report.Hostname, report.BootID = unix.ByteSliceToString(names.Nodename[:]), string(bytes.TrimSpace(bootID()))
-	escapes := search{looked: "as the cell's root, opened"}
+	escapes := search{looked: "as the cell's root, tried to open"}
 	for i, door := range doors {
 		_, err := s.Result(opened[i])
 		if i == 0 {

@@ -42,14 +42,18 @@ func writeControl(path, value string) error {
 	return nil
 }
 
-// readLines reads a text file up to a size that no real one reaches.
 func readLines(path string) ([]string, error) {
-	const limit = 8 << 20
 	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
 	if err != nil {
 		return nil, err
 	}
 	defer closeAll(fd)
+	return linesOf(fd)
+}
+
+// linesOf reads a text file up to a size that no real one reaches.
+func linesOf(fd int) ([]string, error) {
+	const limit = 8 << 20
 	var text []byte
 	for len(text) < limit {
 		text = slices.Grow(text, 1024)
