@@ -17,10 +17,12 @@ import (
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
-// A guest that opens connections faster than this waits, and only itself.
+// A guest that opens connections past these limits waits, and only itself.
 const (
 	egressPerSecond = 2000
 	egressBurst     = 2000
+	// maxHandlers is above the streams that can be open, since a handler may outlast a stream that the guest closed.
+	maxHandlers = 4 * wire.MaxStreams
 )
 
 // Conn is a session with one agent. It is safe for concurrent use.
@@ -29,6 +31,8 @@ type Conn struct {
 	served  chan struct{}
 	egress  atomic.Pointer[EgressHandler]
 	limiter *rate.Limiter
+	// handling holds a token for each egress handler that runs.
+	handling chan struct{}
 	// oomKills is set where the host, not the guest, enforces the memory cap.
 	oomKills func() (int, error)
 	oomSeen  atomic.Int64
@@ -57,7 +61,7 @@ func Connect(ctx context.Context, channel io.ReadWriteCloser, options Options) (
 	}
 	c := &Conn{
 		session: session, served: make(chan struct{}), oomKills: options.OOMKills,
-		limiter: rate.NewLimiter(egressPerSecond, egressBurst),
+		limiter: rate.NewLimiter(egressPerSecond, egressBurst), handling: make(chan struct{}, maxHandlers),
 	}
 	go func() {
 		defer close(c.served)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -72,6 +73,39 @@ func TestAHungGuestHoldsNoCallPastItsDeadline(t *testing.T) {
 		}
 		if _, err := conn.Run(t.Context(), wire.Exec{Timeout: time.Second}, io.Discard, io.Discard); !errors.Is(err, guest.ErrUnresponsive) {
 			t.Errorf("a command with a timeout gave %v", err)
+		}
+	})
+}
+
+func TestAGuestThatAbandonsConnectionsCannotPileUpTheirHandlers(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const opened = 20 * wire.MaxStreams
+		hosts, guests := net.Pipe()
+		connected := make(chan struct{})
+		go func() {
+			session, err := wire.NewLine(guests).Accept()
+			<-connected
+			for i := 0; i < opened && err == nil; i++ {
+				var stream *wire.Stream
+				if stream, err = session.Open(&wire.Egress{}); err == nil {
+					err = stream.Finish(&wire.Done{})
+				}
+			}
+		}()
+		conn, err := guest.Connect(t.Context(), hosts, guest.Options{})
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer func() { _ = conn.Close() }()
+		var busy atomic.Int64
+		conn.OnEgress(func(wire.Egress, *wire.Stream) {
+			busy.Add(1)
+			<-conn.Done()
+		})
+		close(connected)
+		time.Sleep(time.Minute)
+		if n := busy.Load(); n < wire.MaxStreams || n > opened/4 {
+			t.Errorf("%d handlers run at once", n)
 		}
 	})
 }

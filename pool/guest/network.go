@@ -35,7 +35,13 @@ func (c *Conn) accept(stream *wire.Stream) {
 		_ = stream.Close()
 		return
 	}
+	select {
+	case c.handling <- struct{}{}:
+	case <-c.session.Done():
+		return
+	}
 	go func() {
+		defer func() { <-c.handling }()
 		defer func() { _ = stream.Close() }()
 		(*handler)(request, stream)
 	}()

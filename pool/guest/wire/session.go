@@ -19,8 +19,8 @@ const (
 	finalBit = 0x80
 	// batchSize is the most that is copied to share one write.
 	batchSize = 32 << 10
-	// stallLimit is how long the host waits on a guest that has stopped reading.
-	stallLimit = time.Minute
+	// defaultStallLimit is how long the host waits on a guest that has stopped reading, or nearly.
+	defaultStallLimit = time.Minute
 )
 
 // errBadHeader is made ahead, since it is also how every restored guest leaves its old session.
@@ -34,10 +34,11 @@ const (
 
 // Session multiplexes streams over one connection.
 type Session struct {
-	conn   io.ReadWriteCloser
-	reader *bufio.Reader
-	side   uint32
-	done   chan struct{}
+	conn       io.ReadWriteCloser
+	reader     *bufio.Reader
+	side       uint32
+	done       chan struct{}
+	stallLimit time.Duration
 
 	// writing orders frames, and guards pending and lastOpened. It is taken before mu.
 	writing    sync.Mutex
@@ -51,12 +52,14 @@ type Session struct {
 	lastAccepted uint32
 	// grace is what the peer may still send to streams that are gone.
 	grace int
-	err   error
+	// aborted are the streams that this side has closed, and is yet to say so.
+	aborted []uint32
+	err     error
 }
 
 func newSession(conn io.ReadWriteCloser, reader *bufio.Reader, side uint32) *Session {
 	return &Session{
-		conn: conn, reader: reader, side: side, done: make(chan struct{}),
+		conn: conn, reader: reader, side: side, done: make(chan struct{}), stallLimit: defaultStallLimit,
 		lastOpened: side, streams: map[uint32]*Stream{},
 	}
 }
@@ -152,8 +155,7 @@ func (s *Session) Open(request Message) (*Stream, error) {
 	if len(payload) > MaxPayload {
 		return nil, ErrTooLarge
 	}
-	s.writing.Lock()
-	defer s.writing.Unlock()
+	defer s.endTurn(s.takeTurn())
 	s.mu.Lock()
 	err := s.err
 	// The agent's own control calls stay possible when a lease has used its share.
@@ -182,10 +184,40 @@ const (
 	sendFinal
 )
 
-func (s *Session) writeFrame(id uint32, tag Tag, payload []byte, mode sendMode) error {
+// takeTurn locks writing. The host's limit covers the wait for that too, or a
+// guest that read slowly could hold a call for the limit of every write before it.
+func (s *Session) takeTurn() (limit *time.Timer) {
+	if s.side == hostSide {
+		limit = time.AfterFunc(s.stallLimit, s.stalled)
+	}
 	s.writing.Lock()
-	defer s.writing.Unlock()
+	return limit
+}
+
+func (s *Session) endTurn(limit *time.Timer) {
+	s.writing.Unlock()
+	if limit != nil {
+		limit.Stop()
+	}
+}
+
+func (s *Session) writeFrame(id uint32, tag Tag, payload []byte, mode sendMode) error {
+	defer s.endTurn(s.takeTurn())
 	return s.writeLocked(id, tag, payload, mode)
+}
+
+// writeAborts ends with the session at the latest, which is also what a failed write ends.
+func (s *Session) writeAborts() {
+	defer s.endTurn(s.takeTurn())
+	s.mu.Lock()
+	ids := s.aborted
+	s.aborted = nil
+	s.mu.Unlock()
+	last := len(ids) - 1
+	for _, id := range ids[:last] {
+		_ = s.writeLocked(id, tagAbort, nil, sendLater)
+	}
+	_ = s.writeLocked(ids[last], tagAbort, nil, sendNow)
 }
 
 func (s *Session) writeLocked(id uint32, tag Tag, payload []byte, mode sendMode) error {
@@ -207,9 +239,6 @@ func (s *Session) writeLocked(id uint32, tag Tag, payload []byte, mode sendMode)
 			return nil
 		}
 	}
-	if s.side == hostSide {
-		defer time.AfterFunc(stallLimit, s.stalled).Stop()
-	}
 	_, err := s.conn.Write(s.pending)
 	clear(s.pending) // A lease's bytes do not linger in a long-lived buffer.
 	s.pending = s.pending[:0]
@@ -225,7 +254,9 @@ func (s *Session) writeLocked(id uint32, tag Tag, payload []byte, mode sendMode)
 	return nil
 }
 
-func (s *Session) stalled() { s.Fail(fmt.Errorf("the guest has read nothing for %s", stallLimit)) }
+func (s *Session) stalled() {
+	s.Fail(fmt.Errorf("the guest has left a message unread for %s", s.stallLimit))
+}
 
 // Fail ends the session and all its streams. The first cause is kept.
 func (s *Session) Fail(cause error) {

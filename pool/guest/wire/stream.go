@@ -284,8 +284,9 @@ func (s *Stream) Abort(cause error) {
 	s.session.mu.Lock()
 	defer s.session.mu.Unlock()
 	if s.writeErr == nil {
-		// It ends with the session at the latest.
-		go func() { _ = s.session.writeFrame(s.id, tagAbort, nil, sendNow) }()
+		if s.session.aborted = append(s.session.aborted, s.id); len(s.session.aborted) == 1 {
+			go s.session.writeAborts()
+		}
 	}
 	s.closeLocked(cause)
 }

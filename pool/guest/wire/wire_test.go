@@ -9,6 +9,8 @@ import (
 	"io/fs"
 	"net"
 	"reflect"
+	"runtime"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -200,6 +202,43 @@ func TestAGuestThatStopsReadingIsGivenUp(t *testing.T) {
 			t.Error("a write that nobody read succeeded")
 		}
 	})
+}
+
+func TestAGuestThatReadsSlowlyHoldsNoCallPastTheLimit(t *testing.T) {
+	hosts, guests := net.Pipe()
+	session := newSession(hosts, bufio.NewReader(hosts), hostSide)
+	session.stallLimit = 100 * time.Millisecond
+	defer session.Fail(ErrClosed)
+	go func() {
+		for range time.Tick(session.stallLimit / 10) {
+			if _, err := guests.Read(make([]byte, 64)); err != nil {
+				return
+			}
+		}
+	}()
+	var calls sync.WaitGroup
+	for range 100 {
+		calls.Go(func() { _, _ = session.Open(&Stop{}) })
+	}
+	if calls.Wait(); session.Err() == nil {
+		t.Error("the last call waited ten times the limit for its turn")
+	}
+}
+
+func TestClosingStreamsOfAGuestThatDoesNotReadPilesUpNoGoroutines(t *testing.T) {
+	hosts, _ := net.Pipe()
+	session := newSession(hosts, bufio.NewReader(hosts), hostSide)
+	defer session.Fail(ErrClosed)
+	before := runtime.NumGoroutine()
+	for id := range uint32(1000) {
+		session.mu.Lock()
+		stream := session.addStream(2 * id)
+		session.mu.Unlock()
+		_ = stream.Close()
+	}
+	if more := runtime.NumGoroutine() - before; more > 10 {
+		t.Errorf("%d goroutines wait to write", more)
+	}
 }
 
 func TestAGuestsTextCannotSteerATerminal(t *testing.T) {
