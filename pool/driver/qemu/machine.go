@@ -91,7 +91,7 @@ func (d *Driver) start(ctx context.Context, spec driver.Spec, dir string, l laun
 	}
 	m.Child = process.Watch(pid)
 	if err := m.Record(dir); err != nil {
-		return nil, err
+		return nil, m.explain(err)
 	}
 	return m, m.explain(m.monitor.run(ctx, command{Execute: "qmp_capabilities"}))
 }

@@ -13,12 +13,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// monitor speaks QMP. Nothing reads between calls; QEMU keeps events until the next.
+// monitor speaks QMP, until its connection is closed.
 type monitor struct {
 	mu     sync.Mutex
 	conn   *net.UnixConn
-	lines  *bufio.Scanner
 	broken error
+	// heard has replies, and the events that a call may wait for. It is closed once deaf is set.
+	heard chan message
+	deaf  error
 }
 
 // command is one request. Its result is stored in result, unless that is nil.
@@ -32,6 +34,12 @@ type command struct {
 
 type object = map[string]any
 
+// The events that the driver waits for.
+const (
+	resumeEvent    = "RESUME"
+	migrationEvent = "MIGRATION"
+)
+
 type message struct {
 	Return json.RawMessage `json:"return"`
 	Error  *struct {
@@ -44,8 +52,35 @@ type message struct {
 }
 
 func newMonitor(conn *net.UnixConn) *monitor {
+	const moreThanACallBrings = 32
+	m := &monitor{conn: conn, heard: make(chan message, moreThanACallBrings)}
+	go func() {
+		defer close(m.heard)
+		m.deaf = m.listen()
+	}()
+	return m
+}
+
+// listen reads between calls too: a guest can cause events, such as disk
+// errors, without end, and QEMU keeps in memory all that nobody has read.
+func (m *monitor) listen() error {
 	// The scanner's limit on a line bounds a QEMU that was taken over.
-	return &monitor{conn: conn, lines: bufio.NewScanner(conn)}
+	lines := bufio.NewScanner(m.conn)
+	for lines.Scan() {
+		var got message
+		if err := json.Unmarshal(lines.Bytes(), &got); err != nil {
+			return err
+		}
+		if got.Return == nil && got.Error == nil && got.Event != resumeEvent && got.Event != migrationEvent {
+			continue
+		}
+		select {
+		case m.heard <- got:
+		default:
+			return errors.New("QEMU answers what it was not asked")
+		}
+	}
+	return errors.Join(errors.New("QEMU has gone"), lines.Err())
 }
 
 // run sends commands in one write and waits for their results.
@@ -90,17 +125,12 @@ func (m *monitor) exchange(event string, commands []command) error {
 		return err
 	}
 	for len(commands) > 0 || event != "" {
-		if !m.lines.Scan() {
-			return errors.Join(errors.New("QEMU has gone"), m.lines.Err())
-		}
-		var got message
-		if err := json.Unmarshal(m.lines.Bytes(), &got); err != nil {
-			return err
-		}
-		switch {
+		switch got, ok := <-m.heard; {
+		case !ok:
+			return m.deaf
 		case got.Error != nil:
 			return errors.New(got.Error.Desc)
-		case got.Event == "MIGRATION" && got.Data.Status == "failed":
+		case got.Event == migrationEvent && got.Data.Status == "failed":
 			return errors.New("the machine's state did not transfer")
 		case got.Event != "" && (got.Event == event || got.Data.Status == event):
 			event = ""

@@ -148,7 +148,7 @@ func (s *snapshot) Restore(ctx context.Context, dir string) (driver.Machine, err
 	if err != nil {
 		return nil, err
 	}
-	err = m.migrate(ctx, "migrate-incoming", "RESUME", func(socket *os.File) error {
+	err = m.migrate(ctx, "migrate-incoming", resumeEvent, func(socket *os.File) error {
 		_, err := socket.Write(s.state)
 		return err
 	})
