@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"runtime/debug"
 	"strconv"
 	"syscall"
 	"time"
@@ -130,6 +131,19 @@ var machineChecks = []check{
 		<-g.Machine.Exited()
 		if _, err := g.Guest.Exec(g.ctx(), shell("true")); err == nil {
 			g.t.Error("a dead guest took a command")
+		}
+	}},
+	{"DestroyClosesEveryDescriptor", func(g guest) {
+		defer debug.SetGCPercent(debug.SetGCPercent(-1)) // A finalizer would hide a leak.
+		open := func() int {
+			fds, err := os.ReadDir("/proc/self/fd")
+			g.must(err)
+			return len(fds)
+		}
+		before := open()
+		g.must(start(g.t, g.Template).Destroy(g.ctx()))
+		if after := open(); after > before {
+			g.t.Errorf("%d descriptors were open before the instance, and %d after it", before, after)
 		}
 	}},
 	{"DestroyLeavesNothing", func(g guest) {

@@ -44,6 +44,9 @@ func (m *machine) openFolders(root string) error {
 }
 
 func (m *machine) closeFiles() {
+	if m.sandbox != nil {
+		_ = m.sandbox.Release()
+	}
 	for _, file := range []*os.File{m.channel, m.bundle, m.lower, m.scratch} {
 		_ = file.Close()
 	}

@@ -39,8 +39,8 @@ func (d *Driver) config(spec driver.Spec, agentID int) (*specs.Spec, error) {
 			Capabilities: &specs.LinuxCapabilities{Bounding: agentCapabilities, Effective: agentCapabilities, Permitted: agentCapabilities},
 			Rlimits: []specs.POSIXRlimit{
 				{Type: "RLIMIT_NOFILE", Soft: files.Max, Hard: files.Max},
-				// A crash in the cell would otherwise run the host's core handler.
-				{Type: "RLIMIT_CORE"},
+				// Too small for a core file, and the one value at which a crash does not run the host's core handler.
+				{Type: "RLIMIT_CORE", Soft: 1, Hard: 1},
 			},
 		},
 		// No part of /proc is masked, or the cell could not mount its own; the user namespace guards it.

@@ -36,6 +36,7 @@ type machine struct {
 	supervisor *process.Child
 	// sandbox is the container's init, or gVisor's kernel.
 	sandbox *os.Process
+	pid     int
 	channel *os.File
 	// Folders of the bundle's mount namespace, which the service is not in.
 	bundle, lower, scratch *os.File
@@ -121,6 +122,7 @@ func (m *machine) findSandbox(ctx context.Context) error {
 	for {
 		text, _ := os.ReadFile(path)
 		if pid, err := strconv.Atoi(string(text)); err == nil {
+			m.pid = pid
 			m.sandbox, err = os.FindProcess(pid)
 			return err
 		}
@@ -134,7 +136,7 @@ func (m *machine) findSandbox(ctx context.Context) error {
 	}
 }
 
-func (m *machine) PID() int                { return m.sandbox.Pid }
+func (m *machine) PID() int                { return m.pid }
 func (m *machine) Exited() <-chan struct{} { return m.supervisor.Exited() }
 func (m *machine) OOMKills() (int, error)  { return m.group.OOMKills() }
 
