@@ -44,10 +44,15 @@ func within(ctx context.Context, hang time.Duration, do func(context.Context) er
 	ctx, cancel := context.WithTimeoutCause(ctx, hang, errHung)
 	defer cancel()
 	err := do(ctx)
-	if err != nil && errors.Is(context.Cause(ctx), errHung) {
+	switch {
+	case err == nil || !errors.Is(context.Cause(ctx), errHung):
+		return err
+	case err.Error() == errHung.Error() || err.Error() == ctx.Err().Error():
 		return fmt.Errorf("%w in %s", errHung, hang)
+	default:
+		// It says where the hang was, and may have the machine's last words.
+		return fmt.Errorf("%w in %s: %w", errHung, hang, err)
 	}
-	return err
 }
 
 // traced runs do in a span.
