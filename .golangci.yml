@@ -123,6 +123,8 @@ linters:
     presets: [std-error-handling]
     rules:
       - { path: _test\.go$, linters: [gocognit, noctx, unparam] }
+      # Each message's Tag only implements Message.
+      - { path: ^pool/guest/wire/, linters: [revive], text: 'method \w+\.Tag should have comment' }
 
 formatters:
   enable: [gofmt, goimports]

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 
 	"github.com/warmpool/warmpool/pool/driver"
 	"github.com/warmpool/warmpool/pool/driver/sparse"
@@ -88,7 +89,7 @@ func formatScratch(ctx context.Context, path string, size int64) error {
 	if err := errors.Join(os.WriteFile(path, nil, 0o600), os.Truncate(path, size)); err != nil {
 		return err
 	}
-	output, err := exec.CommandContext(ctx, mke2fs, append(scratchFormat[:len(scratchFormat):len(scratchFormat)], path)...).CombinedOutput()
+	output, err := exec.CommandContext(ctx, mke2fs, append(slices.Clip(scratchFormat), path)...).CombinedOutput()
 	if errors.Is(err, os.ErrNotExist) {
 		return errors.New(mke2fs + " is not installed: run `sudo apt-get install e2fsprogs`")
 	} else if err != nil {

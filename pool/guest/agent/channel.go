@@ -75,13 +75,13 @@ func serveSerial(handle func(*wire.Session)) error {
 	}
 	line := wire.NewLine(lasting{port})
 	for {
-		session, err := line.Accept()
-		if err == nil {
+		switch session, err := line.Accept(); {
+		case err == nil:
 			handle(session)
-		} else if errors.Is(err, io.EOF) {
+		case errors.Is(err, io.EOF):
 			// While the host is away a read returns at once, and nothing signals its return.
 			time.Sleep(50 * time.Millisecond)
-		} else if !errors.Is(err, wire.ErrProtocol) {
+		case !errors.Is(err, wire.ErrProtocol):
 			return err
 		}
 	}

@@ -268,14 +268,14 @@ func (c *cell) join(socket *os.File, stream *wire.Stream) {
 		chunk := wire.Chunk()
 		defer wire.ReturnChunk(chunk)
 		for {
-			n, err := socket.Read(chunk[:])
-			if errors.Is(err, io.EOF) {
+			switch n, err := socket.Read(chunk[:]); {
+			case errors.Is(err, io.EOF):
 				_ = stream.CloseWrite()
 				return
-			} else if err != nil {
+			case err != nil:
 				cut.close()
 				return
-			} else if stream.SendBytes(wire.TagData, chunk[:n]) != nil {
+			case stream.SendBytes(wire.TagData, chunk[:n]) != nil:
 				return // What the host sent before it closed is still to be delivered.
 			}
 		}

@@ -53,7 +53,7 @@ func (*Done) Tag() Tag      { return TagDone }
 func (*Done) fields(*codec) {}
 
 // Failure answers a request that failed. It unwraps to its Errno.
-type Failure struct {
+type Failure struct { //nolint:errname // Named as the other messages are.
 	Errno   int
 	Message string
 }
