@@ -114,6 +114,10 @@ func (c *cell) enter(s *spawn.Script, as account) {
 	if c.joinUsers(s); c.scope.userNS < 0 {
 		s.Do("make a user namespace", unix.SYS_UNSHARE, unix.CLONE_NEWUSER)
 		s.Pause(mapIDs)
+		// gVisor consults its pids controller on only some forks. RLIMIT_NPROC is exact, but either of these lifts it.
+		for _, capability := range []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_SYS_RESOURCE} {
+			s.Do("drop a capability", unix.SYS_PRCTL, unix.PR_CAPBSET_DROP, capability)
+		}
 	}
 	s.Become(as.uid, as.gid, as.groups)
 }

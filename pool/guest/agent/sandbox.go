@@ -16,7 +16,7 @@ import (
 // the entropy and the memory cap are the host's.
 type sandbox struct {
 	gvisor bool
-	// cgroupProcs is gVisor's own pids controller, which holds the cell's root to the limit too.
+	// cgroupProcs is gVisor's own pids controller, which slows a command that has shed its rlimit.
 	cgroupProcs int
 }
 
