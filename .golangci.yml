@@ -2,7 +2,7 @@ version: "2"
 
 run:
   timeout: 10m
-  build-tags: [apispec, kvm]
+  build-tags: [apispec, kvm, standin]
 
 linters:
   default: standard

@@ -33,7 +33,7 @@ override CMD := $(value CMD)
 endif
 export CMD
 
-.PHONY: help build run serve test test-kvm bench lint generate clean toolchain guests host
+.PHONY: help build run serve test test-kvm bench faults lint generate clean toolchain guests host
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 12
@@ -65,6 +65,10 @@ bench: guests ## Measure every driver, level and interface beside the peers; ARG
 	@.make/install-packages bench
 	@.make/install-runsc $(TOOLS)/bin
 	go test -exec $(CURDIR)/.make/as-root ./bench/suite -run '^$$' -bench . -benchtime 1x -timeout 0 $(ARGS)
+
+faults: guests ## Run the long fault campaign on three nodes; FAULTS=550 and SEED=1 unless set
+	@.make/install-packages test
+	go test -v -count 1 -timeout 1h -exec $(CURDIR)/.make/as-root ./bench/faults -faults $(or $(FAULTS),550) -seed $(or $(SEED),1)
 
 lint: toolchain ## Run go vet, a macOS build, golangci-lint, tsc and shellcheck
 	@.make/install-packages lint

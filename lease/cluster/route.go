@@ -34,15 +34,19 @@ type call struct {
 	body io.Reader
 	// read is what the handlers have read of the body, until kept says that it is theirs.
 	read []byte
-	kept atomic.Bool
-	to   *peer
+	// upload is set for a body that no handler reads before it has found the lease.
+	upload bool
+	kept   atomic.Bool
+	to     *peer
 }
 
 type callKey struct{}
 
 func (k *call) Read(p []byte) (int, error) {
 	n, err := k.body.Read(p)
-	if !k.kept.Load() {
+	if k.upload {
+		k.kept.Store(true)
+	} else if !k.kept.Load() {
 		k.read = append(k.read, p[:n]...)
 		k.kept.Store(len(k.read) > maxReplay)
 	}
@@ -97,7 +101,7 @@ func (c *Cluster) Redirect(ctx context.Context, node string) bool {
 
 func (c *Cluster) route(local http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		k := &call{ResponseWriter: w, body: r.Body}
+		k := &call{ResponseWriter: w, body: r.Body, upload: r.Method == http.MethodPut}
 		tried := r.WithContext(context.WithValue(r.Context(), callKey{}, k))
 		tried.Body = k
 		if r.URL.Path == broker.PathPrefix+"introspect" {
@@ -191,6 +195,19 @@ func (c *Cluster) tunnel(w http.ResponseWriter, out *http.Request, p *peer) erro
 	return nil
 }
 
+var errRefused = errors.New("the other end takes no more")
+
+// patientWriter marks its own errors: after one, what the guest sent before it closed is still to be delivered.
+type patientWriter struct{ io.Writer }
+
+func (w patientWriter) Write(p []byte) (int, error) {
+	n, err := w.Writer.Write(p)
+	if err != nil {
+		err = errRefused
+	}
+	return n, err
+}
+
 type halfCloser interface {
 	io.ReadWriteCloser
 	CloseWrite() error
@@ -200,9 +217,12 @@ func splice(near net.Conn, inbound io.Reader, far halfCloser) {
 	sent := make(chan struct{})
 	go func() {
 		defer close(sent)
-		// After a failed write, what the guest sent before it closed is still to be delivered.
-		_, _ = io.Copy(far, inbound)
-		_ = far.CloseWrite()
+		switch _, err := io.Copy(patientWriter{far}, inbound); {
+		case err == nil:
+			_ = far.CloseWrite()
+		case !errors.Is(err, errRefused):
+			_ = far.Close()
+		}
 	}()
 	if _, err := io.Copy(near, far); err != nil {
 		work.Reset(near)

@@ -154,6 +154,9 @@ func (s *Service) serveOutput(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	content, err := s.config.Outputs.Open(r.Context(), output.GetLocation())
+	if node := s.otherNode(r.PathValue("lease")); err != nil && node != "" {
+		err = api.Errorf(api.ReasonUnavailable, "the output cannot be read here, and node %s, which stored it, cannot be reached", node)
+	}
 	if err != nil {
 		s.WriteError(w, r, err)
 		return

@@ -129,6 +129,10 @@ func TestAFaultGetsOneLineWithItsPlaceAndFix(t *testing.T) {
 		{"listen: ':7420'\n", `:1: listen: :7420 is open to the network`},
 		{"listen: http://localhost:7420\n", `is not HOST:PORT`},
 		{"tls: {cert: pool.yaml}\n", `:1: tls: set both cert and key`},
+		{"store: redis.internal:6379\n", `:1: store: write it as redis://HOST:PORT`},
+		{"cluster: {listen: 7421}\n", `:1: cluster: nodes meet in Redis: set store`},
+		{"store: redis://db\ncluster: {advertise: 'node1:7421'}\n", `:2: cluster.advertise: set cluster.listen too`},
+		{"store: redis://db\ncluster: {lost_after: 0}\n", `:2: cluster.lost_after: it must be at least 1s`},
 		{"outputs: gs://bucket\n", `:1: outputs.to: name a folder, or s3://`},
 	} {
 		file := write(t, t.TempDir(), "pool.yaml", c.text)

@@ -1,0 +1,247 @@
+package faults
+
+import (
+	"context"
+	"crypto/ed25519"
+	"flag"
+	"maps"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/store/redistest"
+	"github.com/warmpool/warmpool/proofs/receipt"
+)
+
+var (
+	faultCount = flag.Int("faults", 30, "how many faults to inject, at least")
+	seed       = flag.Uint64("seed", 1, "the seed of the faults and of the clients' choices")
+)
+
+const (
+	adminTenant, openTenant, cappedTenant = "admin", "open", "capped"
+	quota                                 = 4
+	usersPerTenant                        = 6
+	// patience detects a hang.
+	patience = 2 * time.Minute
+)
+
+type campaign struct {
+	*site
+	seed   uint64
+	began  time.Time
+	keys   map[string]string
+	signer ed25519.PublicKey
+
+	recording sync.Mutex
+	history
+	promised map[string]*promises
+	// losses is when the pool first gave each lease up, by the audit log.
+	losses map[string]time.Duration
+}
+
+func (c *campaign) now() time.Duration { return time.Since(c.began) }
+
+func (c *campaign) admin() client { return c.client(c.nodes[0], c.keys[adminTenant]) }
+
+func TestThePoolKeepsItsPromisesUnderFaults(t *testing.T) {
+	c := &campaign{site: newSite(t), seed: *seed, began: time.Now(), promised: map[string]*promises{}}
+	c.awaitHealth()
+	c.keys = map[string]string{adminTenant: strings.TrimSpace(string(must(os.ReadFile(c.nodes[0].path("state/admin.key")))))}
+	c.signer = must(receipt.ParsePublicKey(must(os.ReadFile(c.nodes[2].path("state/receipt.key.pub")))))
+	for tenant, limit := range map[string]uint32{openTenant: 0, cappedTenant: quota} {
+		c.keys[tenant] = must(c.admin().operator.CreateTenant(t.Context(), &api.CreateTenantRequest{Name: tenant, MaxLeases: limit})).GetKey()
+	}
+
+	ctx, stop := context.WithCancel(t.Context())
+	var using sync.WaitGroup
+	for i := range 2 * usersPerTenant {
+		u := user{c, rand.New(rand.NewPCG(c.seed, uint64(100+i))), []string{openTenant, cappedTenant}[i%2]}
+		using.Go(func() {
+			for ctx.Err() == nil {
+				u.cycle(ctx)
+			}
+		})
+	}
+	injected := c.inject(*faultCount)
+	stop()
+	using.Wait()
+
+	c.awaitHealth()
+	records := c.endEverything()
+	c.readAudit()
+	c.checkRecords(records)
+	for _, violation := range c.violations() {
+		t.Error(violation)
+	}
+	c.checkTraffic(injected, records)
+	c.checkNothingIsLeft()
+}
+
+func (c *campaign) awaitHealth() {
+	for _, n := range c.nodes {
+		redistest.Eventually(c, n.name+" is ready, and has sent its records", func() bool {
+			return n.answers("/readyz") && len(must(os.ReadDir(n.path("state/outbox")))) == 0
+		})
+	}
+}
+
+func (c *campaign) allLeases() (all []*api.Lease, err error) {
+	for request := (&api.ListLeasesRequest{PageSize: 1000}); ; {
+		page, err := c.admin().leases.ListLeases(c.Context(), request)
+		if all, request.PageToken = append(all, page.GetLeases()...), page.GetNextPageToken(); request.GetPageToken() == "" {
+			return all, err
+		}
+	}
+}
+
+// endEverything releases what clients abandoned or never heard of. A record that no node runs would never end.
+func (c *campaign) endEverything() (records []*api.Lease) {
+	var err error
+	redistest.Eventually(c, "every lease has its receipt", func() bool {
+		records, err = c.allLeases()
+		done := err == nil
+		for _, lease := range records {
+			if lease.GetState() != api.StateEnded {
+				_, _ = c.admin().leases.Release(c.Context(), &api.ReleaseRequest{Lease: lease.GetId(), Wait: true})
+				done = false
+			}
+		}
+		for _, n := range c.nodes {
+			status, err := c.client(n, c.keys[adminTenant]).operator.GetStatus(c.Context(), &api.GetStatusRequest{})
+			done = done && err == nil && status.GetUnfinishedLeases() == 0
+		}
+		return done
+	})
+	c.awaitHealth()
+	return must(c.allLeases())
+}
+
+// checkRecords holds the records to what was acknowledged, and tells the history when each lease can have ended.
+func (c *campaign) checkRecords(records []*api.Lease) {
+	c.endings = map[string]time.Duration{}
+	unseen, last := maps.Clone(c.promised), map[string]receipt.Receipt{}
+	reader := user{c, rand.New(rand.NewPCG(c.seed, 0)), adminTenant}
+	for _, lease := range slices.Backward(records) {
+		id := lease.GetId()
+		signed, err := reader.receipt(c.Context(), id)
+		if err != nil {
+			c.Errorf("%s has no receipt: %v", id, err)
+			continue
+		}
+		r := signed.Receipt
+		if before, reused := last[lease.GetInstance()]; reused && (before.Proofs.Err() != nil || before.ReusableBy != receipt.ReuseSubject ||
+			before.Contract.Tenant != r.Contract.Tenant || before.Contract.Subject != r.Contract.Subject) {
+			c.Errorf("%s got the instance of %s unproved: %+v", id, before.Lease, before)
+		}
+		last[lease.GetInstance()] = r
+
+		p := unseen[id]
+		if delete(unseen, id); p == nil {
+			continue
+		}
+		if p.receipt != "" && p.receipt != signed.Digest || p.reason != "" && p.reason != api.EndLost && p.reason != r.Reason || lease.GetExpiresAt().AsTime().Before(p.expires) {
+			c.Errorf("%s was acknowledged as %+v, and is recorded as %s, expiring at %v, with receipt %s", id, p, r.Reason, lease.GetExpiresAt().AsTime(), signed.Digest)
+		}
+		c.endings[id] = c.earliestEnd(lease, p)
+	}
+	for id := range unseen {
+		c.Errorf("%s was acknowledged, and has no record", id)
+	}
+
+	billed := 0
+	for _, usage := range must(c.admin().operator.GetUsage(c.Context(), &api.GetUsageRequest{})).GetUsage() {
+		billed += int(usage.GetLeases())
+	}
+	if billed != len(records) {
+		c.Errorf("%d leases are billed, and %d recorded", billed, len(records))
+	}
+	for _, tenant := range must(c.admin().operator.ListTenants(c.Context(), &api.ListTenantsRequest{})).GetTenants() {
+		if tenant.GetLeases() > 0 {
+			c.Errorf("%d leases still count against %s", tenant.GetLeases(), tenant.GetName())
+		}
+	}
+}
+
+// earliestEnd takes the pool's word only for an end that no client asked for: its own time, or the audit log's for a lease that it gave up.
+func (c *campaign) earliestEnd(lease *api.Lease, p *promises) time.Duration {
+	at := lease.GetEndedAt().AsTime().Sub(c.began)
+	if p.releasing > 0 {
+		at = min(at, p.releasing)
+	}
+	if givenUp, ok := c.losses[lease.GetId()]; ok {
+		at = min(at, givenUp)
+	}
+	return at
+}
+
+func (c *campaign) readAudit() {
+	c.losses = map[string]time.Duration{}
+	audited := map[string]bool{}
+	for request := (&api.ListAuditRequest{PageSize: 1000}); ; {
+		page := must(c.admin().operator.ListAudit(c.Context(), request))
+		for _, e := range page.GetEvents() {
+			if audited[e.GetAction()+" "+e.GetLease()] = true; e.GetAction() == "lease.lost" {
+				c.losses[e.GetLease()] = e.GetTime().AsTime().Sub(c.began)
+			}
+		}
+		if request.PageToken = page.GetNextPageToken(); request.GetPageToken() == "" {
+			break
+		}
+	}
+	for id := range c.promised {
+		if !audited["lease.acquire "+id] {
+			c.Errorf("the audit log lacks the acquire of %s", id)
+		}
+	}
+}
+
+// checkTraffic fails a run that was too quiet to show anything.
+func (c *campaign) checkTraffic(injected map[string]int, records []*api.Lease) {
+	faults, used, reasons, byNode, instances := 0, 0, map[string]int{}, map[string]int{}, map[string]bool{}
+	for _, name := range slices.Sorted(maps.Keys(injected)) {
+		faults += injected[name]
+		c.Logf("%4d × %s", injected[name], name)
+	}
+	for _, lease := range records {
+		reasons[lease.GetEndReason()]++
+		if instances[lease.GetInstance()] = true; c.promised[lease.GetId()] != nil && c.promised[lease.GetId()].commands > 0 {
+			used++
+			byNode[lease.GetNode()]++
+		}
+	}
+	c.Logf("seed %d: %d faults in %s; %d events; %d leases of %d incarnations, of which %d ran a command and %d were given up; they ended: %v",
+		c.seed, faults, c.now().Round(time.Second), len(c.seen), len(records), len(instances), used, len(c.losses), reasons)
+	if used < faults || len(byNode) < len(c.nodes) {
+		c.Errorf("too little traffic: %d leases ran a command, on %d nodes, for %d faults", used, len(byNode), faults)
+	}
+}
+
+func (c *campaign) checkNothingIsLeft() {
+	for _, n := range c.nodes {
+		n.stop(syscall.SIGINT)
+		if left := must(filepath.Glob(n.path("state/instances/*"))); left != nil || n.crashed() || !n.process.ProcessState.Success() {
+			c.Errorf("%s left %q, and ended with %v; it panicked: %v", n.name, left, n.process.ProcessState, n.crashed())
+		}
+	}
+	redistest.Eventually(c, "no process of the pool is left", func() bool {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		return c.inherited() == nil
+	})
+	for path := range c.cgroups {
+		if _, err := os.Stat(path); err == nil {
+			c.Errorf("%s is left", path)
+		}
+	}
+	if len(c.cgroups) == 0 {
+		c.Error("no instance's cgroup was seen, so none could be found left")
+	}
+}

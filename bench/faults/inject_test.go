@@ -1,0 +1,135 @@
+package faults
+
+import (
+	"context"
+	"maps"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/warmpool/warmpool/bench"
+	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/store/redistest"
+)
+
+// fault does its harm, and undoes it before it returns. It reports whether it found anything to harm.
+type fault struct {
+	name   string
+	inject func(*rand.Rand) bool
+}
+
+// lane is a series of faults on one part, with rests of about rest between them. Lanes overlap.
+type lane struct {
+	rest   time.Duration
+	faults []fault
+}
+
+func sleepUpTo(random *rand.Rand, d time.Duration) {
+	time.Sleep(time.Duration(random.Int64N(int64(d))))
+}
+
+// spell is a fault that lasts a while: mostly less than lostAfter, and with long set always more.
+func spell(name string, long bool, begin, end func()) fault {
+	return fault{name, func(random *rand.Rand) bool {
+		if begin(); long {
+			time.Sleep(lostAfter * 3 / 2)
+		}
+		sleepUpTo(random, lostAfter/2)
+		end()
+		return true
+	}}
+}
+
+func (c *campaign) lanes() []lane {
+	restartRedis := func() {
+		if err := c.redis.Restart(); err != nil {
+			c.Error(err)
+		}
+	}
+	lanes := []lane{
+		{700 * time.Millisecond, []fault{{"kill a VMM", c.killVMM}}},
+		{10 * time.Second, []fault{
+			spell("kill Redis", false, c.redis.Kill, restartRedis),
+			spell("pause Redis", true, func() { c.redis.Signal(syscall.SIGSTOP) }, func() { c.redis.Signal(syscall.SIGCONT) }),
+		}},
+	}
+	for _, n := range c.nodes {
+		stop := func(signal syscall.Signal) func() { return func() { n.stop(signal) } }
+		send := func(signal syscall.Signal) func() { return func() { _ = n.process.Process.Signal(signal) } }
+		cut := func(name string, long bool, store, link redistest.Fault) fault {
+			set := func(store, link redistest.Fault) func() {
+				return func() {
+					n.store.Set(store)
+					n.link.Set(link)
+				}
+			}
+			return spell(name, long, set(store, link), set(redistest.Healthy, redistest.Healthy))
+		}
+		lanes = append(lanes, lane{6 * time.Second, []fault{
+			spell("kill a service", false, stop(syscall.SIGKILL), n.start),
+			spell("kill a service", false, stop(syscall.SIGKILL), n.start),
+			spell("kill a service until it is lost", true, stop(syscall.SIGKILL), n.start),
+			spell("restart a service", false, stop(syscall.SIGTERM), n.start),
+			spell("pause a service until it is lost", true, send(syscall.SIGSTOP), send(syscall.SIGCONT)),
+		}}, lane{2 * time.Second, []fault{
+			cut("cut a node from Redis", false, redistest.Refused, redistest.Healthy),
+			cut("delay a node's writes past their timeout", true, redistest.Stalled, redistest.Healthy),
+			cut("drop Redis's answers", false, redistest.Unanswered, redistest.Healthy),
+			cut("cut a link", false, redistest.Healthy, redistest.Refused),
+			cut("stall a link", false, redistest.Healthy, redistest.Stalled),
+			cut("drop a link's answers", false, redistest.Healthy, redistest.Unanswered),
+			cut("isolate a node until it is lost", true, redistest.Refused, redistest.Refused),
+		}})
+	}
+	return lanes
+}
+
+func (c *campaign) killVMM(random *rand.Rand) bool {
+	ctx, cancel := context.WithTimeout(c.Context(), time.Second)
+	defer cancel()
+	status, _ := c.client(c.nodes[random.IntN(len(c.nodes))], c.keys[adminTenant]).operator.GetStatus(ctx, &api.GetStatusRequest{})
+	for _, template := range status.GetTemplates() {
+		if instances := template.GetInstances(); len(instances) > 0 {
+			pid := int(instances[random.IntN(len(instances))].GetPid())
+			return pid > 0 && killDescendant(pid)
+		}
+	}
+	return false
+}
+
+// inject runs every lane until there have been enough faults, and some of each kind. It returns the counts, with all healed.
+func (c *campaign) inject(enough int) map[string]int {
+	lanes, counts := c.lanes(), map[string]int{}
+	for _, l := range lanes {
+		for _, f := range l.faults {
+			counts[f.name] = 0
+		}
+	}
+	ctx, finish := context.WithCancel(c.Context())
+	defer finish()
+	var mu sync.Mutex
+	var running sync.WaitGroup
+	for i, l := range lanes {
+		running.Go(func() {
+			random := rand.New(rand.NewPCG(c.seed, uint64(i)))
+			// Each node's lanes begin at other faults, so that a short run has them all.
+			for next := i / 2 * 2; !c.Failed(); next++ {
+				if bench.Sleep(ctx, l.rest/2+time.Duration(random.Int64N(int64(l.rest)))) != nil {
+					return
+				}
+				if f := l.faults[next%len(l.faults)]; f.inject(random) {
+					mu.Lock()
+					counts[f.name]++
+					if enough--; enough <= 0 && slices.Min(slices.Collect(maps.Values(counts))) > 0 {
+						finish()
+					}
+					mu.Unlock()
+				}
+			}
+		})
+	}
+	running.Wait()
+	return counts
+}

@@ -1,0 +1,76 @@
+//go:build linux
+
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/store/redistest"
+)
+
+func TestThreeServicesOnOneRedisAreOnePool(t *testing.T) {
+	redis, key := redistest.Start(t), filepath.Join(t.TempDir(), "cluster.key")
+	var nodes []*service
+	for _, name := range []string{"ash", "birch", "cedar"} {
+		nodes = append(nodes, newUser(t).serve(t, fmt.Sprintf(
+			"store: %s\ncluster: {name: %s, key_file: %s, lost_after: 3s}\ntemplates: {default: {warm: {min: 1, max: 1}}}\n", redis.URL(), name, key)))
+	}
+	for _, n := range nodes {
+		must(t, n.awaitReady())
+	}
+	ash, cedar := nodes[0], nodes[2]
+	tenant := newUser(t).with("WARMPOOL_URL="+ash.url, "WARMPOOL_KEY="+cedar.ok(t, "tenant", "add", "acme"))
+	leases := map[string]string{}
+	for range nodes {
+		id := tenant.acquire(t)
+		leases[tenant.ok(t, "exec", id, "--", "hostname")] = id
+	}
+	if len(leases) != len(nodes) {
+		t.Fatalf("three leases through one node ran on %v", leases)
+	}
+	wantAll(t, ash.ok(t, "status"), "ash", "birch", "cedar")
+	var doomed string
+	for _, n := range reported[api.GetStatusResponse](t, ash.user, "status").Nodes {
+		if n.Name == "cedar" {
+			doomed = n.Templates[0].Instances[0].Lease
+		}
+	}
+	wantAll(t, ash.ok(t, "status", "--instances"), doomed)
+
+	cedar.job.end(syscall.SIGKILL)
+	defer cedar.ok(t, "sweep")
+	eventually(t, "the lease is lost", func() bool { return strings.Contains(tenant.ok(t, "leases", "--state", "ended"), doomed) })
+	tenant.write(t, "receipt.json", tenant.ok(t, "receipt", doomed, "--signed"))
+	wantAll(t, tenant.ok(t, "verify", "receipt.json"), "valid", "unknown")
+
+	admin, err := os.ReadFile(filepath.Join(ash.state, "admin.key"))
+	must(t, err)
+	var session struct{ Pass string }
+	must(t, json.Unmarshal([]byte(fetchAs(t, strings.TrimSpace(string(admin)), http.MethodPost, ash.url+"/dashboard/pass")), &session))
+	wantAll(t, fetchAs(t, session.Pass, http.MethodGet, nodes[1].url+"/dashboard/views/"), "ash", "birch", "Node cedar was lost")
+	for _, id := range leases {
+		wantAll(t, fetchAs(t, session.Pass, http.MethodGet, ash.url+"/dashboard/views/leases/"+id), "Acquired")
+	}
+}
+
+func fetchAs(t *testing.T, credential, method, url string) string {
+	t.Helper()
+	request, err := http.NewRequest(method, url, nil)
+	must(t, err)
+	request.Header.Set("Authorization", "Bearer "+credential)
+	response, err := http.DefaultClient.Do(request)
+	must(t, err)
+	defer response.Body.Close()
+	text, err := io.ReadAll(response.Body)
+	must(t, err)
+	return string(text)
+}
