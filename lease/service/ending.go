@@ -11,6 +11,7 @@ import (
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/codes"
 	"go.opentelemetry.io/otel/trace"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/store"
@@ -173,7 +174,7 @@ func (l *Live) count(ended *api.Lease) {
 
 func (l *Live) lastRecord(envelope []byte) store.Record {
 	record := l.current()
-	record.Lease, record.Resume = withEvidence(record.Lease, l.earned), nil
+	record.Lease, record.Resume = proto.CloneOf(record.Lease), nil
 	record.Lease.State, record.Receipt, record.RetainUntil = api.StateEnded, envelope, l.service.clock.Now().Add(l.limits.Retention)
 	return record
 }
@@ -181,7 +182,7 @@ func (l *Live) lastRecord(envelope []byte) store.Record {
 func (l *Live) storeLast(record store.Record) error {
 	l.saving.Lock()
 	defer l.saving.Unlock()
-	l.handedOn = true
+	l.handedOn, record.Lease = true, withPackedEvidence(record.Lease, l.earned)
 	err := l.service.config.Store.Update(l.traced, record, nil)
 	if err != nil {
 		err = fmt.Errorf("the receipt of %s: %w", l.id, err)

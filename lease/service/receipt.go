@@ -7,8 +7,8 @@ import (
 	"maps"
 	"slices"
 	"time"
+	"unicode/utf8"
 
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/structpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -65,21 +65,13 @@ func verdictsOf(proofs receipt.Proofs) []*api.Verdict {
 	})
 }
 
-// withEvidence returns a copy of the lease for the operator's eyes.
-func withEvidence(lease *api.Lease, earned receipt.Proofs) *api.Lease {
-	lease = proto.CloneOf(lease)
-	for _, verdict := range lease.GetVerdicts() {
-		evidence := map[string]any{}
-		for name, seen := range earned.Get(receipt.Name(verdict.GetName())).Evidence {
-			evidence[name] = map[string]any{"verdict": string(seen.Verdict), "witness": string(seen.Witness), "looked": valid(seen.Looked), "saw": valid(seen.Saw)}
-		}
-		verdict.Evidence, _ = structpb.NewStruct(evidence) // it holds only maps and valid strings
-	}
-	return lease
-}
-
 // valid makes text that a guest had a hand in fit for a message, which must be UTF-8.
-func valid(text string) string { return string([]rune(text)) }
+func valid(text string) string {
+	if utf8.ValidString(text) {
+		return text
+	}
+	return string([]rune(text))
+}
 
 // receiptOf is the part of a receipt that the lease's record gives.
 func receiptOf(lease *api.Lease) receipt.Receipt {
