@@ -8,9 +8,9 @@ import (
 )
 
 func TestAReturnedClaimIsReadyAgainOnlyForWhoeverItWasBefore(t *testing.T) {
-	withTemplate(t, pool.Template{WarmMin: 1, WarmMax: 1}, inPlaceLadder(), func(r rig) {
+	withTemplate(t, pool.Template{WarmMax: 1}, inPlaceLadder(), func(r rig) {
 		offer := func(subject string) pool.Offer {
-			offer, _ := r.Offer(r.after(time.Second).Name, "a", subject)
+			offer, _ := r.Offer(r.after(time.Millisecond).Name, "a", subject)
 			return offer
 		}
 		refused := r.acquire("b", "other")

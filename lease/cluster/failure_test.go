@@ -8,6 +8,8 @@ import (
 
 	"github.com/warmpool/warmpool/lease"
 	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/node"
+	"github.com/warmpool/warmpool/lease/service/servicetest"
 	"github.com/warmpool/warmpool/lease/store/redistest"
 	"github.com/warmpool/warmpool/pool"
 	"github.com/warmpool/warmpool/proofs/receipt"
@@ -124,6 +126,14 @@ func TestAnOutageOfRedisEndsNoLeaseAndWhatItLostIsPutBack(t *testing.T) {
 	must(newcomer.As(user.Key).Leases.Renew(ctx, &api.RenewRequest{Lease: id}))
 	must(user.Leases.Release(ctx, &api.ReleaseRequest{Lease: id}))
 	must(verified(t, user, newcomer.Client, id))
+}
+
+func TestAStartThatFailsAfterJoiningSaysWhyAndLeavesThePool(t *testing.T) {
+	s := newSite(t)
+	_, err := servicetest.New(func(c *node.Config) { c.Cluster.Store, c.Broker.Issuer = s.redis.URL(), "no URL" })
+	if listed := s.redis.Do("hlen", "warmpool:{pool}:nodes"); err == nil || !strings.Contains(err.Error(), "issuer") || listed != "0" {
+		t.Errorf("%v, with %s nodes listed", err, listed)
+	}
 }
 
 func TestDrainingLetsACommandFinishAndNewLeasesLandElsewhere(t *testing.T) {

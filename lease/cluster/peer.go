@@ -28,7 +28,7 @@ type news struct {
 
 func (c *Cluster) news(state string) string {
 	n := news{Name: c.config.Name, Address: c.config.Advertise, State: state}
-	if state != stateStarting {
+	if c.service != nil {
 		n.Offers = c.service.Offers()
 	}
 	text, _ := json.Marshal(n) //nolint:errchkjson // It holds strings and integers.
