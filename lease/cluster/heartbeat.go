@@ -78,7 +78,7 @@ func (c *Cluster) catchUp(ctx context.Context) {
 	if !c.records.InContact() {
 		return
 	}
-	if c.unconfirmed.Swap(false) && c.service.Confirm() != nil {
+	if c.unconfirmed.Swap(false) && c.service.Confirm(ctx) != nil {
 		c.unconfirmed.Store(true)
 	}
 	if err := c.records.Flush(ctx); err != nil {

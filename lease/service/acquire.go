@@ -251,7 +251,11 @@ func (a *acquisition) allocate(ctx context.Context) (_ *api.Lease, err error) {
 		return nil, a.explain(err)
 	}
 	acquiring.SetAttributes(attribute.Bool("warmpool.warm", claim.Warm))
-	live, err := a.record(ctx, claim)
+	now := a.clock.Now()
+	id := a.newID(now) + a.address(a.who.tenant)
+	a.creating.Store(id, nil)
+	defer a.creating.Delete(id)
+	live, err := a.record(ctx, claim, id, now)
 	if refusedByStore(err) || err != nil && errors.Is(context.Cause(ctx), ErrMoved) && errors.Is(err, context.Canceled) {
 		claim.Return()
 		return nil, err
@@ -297,12 +301,11 @@ func (a *acquisition) explain(err error) error {
 }
 
 // record makes a claim a lease, in the broker and in the store. After an error neither knows of it.
-func (a *acquisition) record(ctx context.Context, claim *reset.Claim) (*Live, error) {
+func (a *acquisition) record(ctx context.Context, claim *reset.Claim, id string, now time.Time) (*Live, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	now, instance := a.clock.Now(), claim.Instance.Current()
-	live := newLive(ctx, a.Service, a.newID(now)+a.address(a.who.tenant), claim)
+	instance, live := claim.Instance.Current(), newLive(ctx, a.Service, id, claim)
 	terms := a.authority
 	terms.ID, terms.Tenant, terms.Subject, terms.Template = live.id, a.who.tenant, a.request.GetSubject(), a.template
 	live.env = environ(a.request.GetEnv())

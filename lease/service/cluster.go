@@ -158,12 +158,14 @@ func refusedByStore(err error) bool {
 	return tooFast || errors.Is(err, store.ErrQuota) || errors.Is(err, store.ErrDuplicate) || errors.Is(err, store.ErrCutOff)
 }
 
-// Confirm writes every active lease again, after a time out of the pool's hearing, and ends those that the pool gave up.
-func (s *Service) Confirm() error {
+// Confirm makes the store agree with this node, after a time out of the pool's hearing. It ends the records
+// whose end the store has lost, writes every active lease again, and ends those that the pool gave up.
+func (s *Service) Confirm(ctx context.Context) error {
+	// First, since an active lease may have the same instance as one of those.
+	failure := s.endStale(ctx)
 	s.mu.Lock()
 	leases := slices.Collect(maps.Values(s.leases))
 	s.mu.Unlock()
-	var failure error
 	for _, live := range leases {
 		if live.check() != nil {
 			continue
@@ -177,6 +179,18 @@ func (s *Service) Confirm() error {
 	return failure
 }
 
+// endStale ends the unfinished records of leases that this node no longer
+// runs. They would hold their quota, and a restart would revive them.
+func (s *Service) endStale(ctx context.Context) error {
+	return s.eachUnfinished(ctx, s.node(), func(id string) error {
+		// In the order of a lease's life, so that none is missed as it moves on.
+		if _, creating := s.creating.Load(id); creating || s.inMemory(id) != nil {
+			return nil
+		}
+		return s.giveUp(ctx, id, "it has ended, and the store lost the record of that", "the store lost the record of it", s.config.Store.Update)
+	})
+}
+
 func (l *Live) endAsGivenUp() {
 	l.end(api.EndLost, "its node was out of reach for so long that the pool gave the lease up", "")
 }
@@ -184,9 +198,17 @@ func (l *Live) endAsGivenUp() {
 // EndLeasesOf gives a receipt to each lease of a node that was condemned. Nobody has seen what became of their instances.
 func (s *Service) EndLeasesOf(ctx context.Context, node store.Member, lastHeard time.Time) error {
 	cause := fmt.Sprintf("node %s fell silent at %s", node.ID, lastHeard.UTC().Format(time.RFC3339))
+	lose := func(ctx context.Context, record store.Record, event *api.AuditEvent) error {
+		return s.config.Cluster.Records().Lose(ctx, node.Epoch, record, event)
+	}
+	return s.eachUnfinished(ctx, node.ID, func(id string) error { return s.giveUp(ctx, id, cause, "its node was lost", lose) })
+}
+
+// eachUnfinished passes over a lease that turns out to have ended, or never to have begun.
+func (s *Service) eachUnfinished(ctx context.Context, node string, visit func(id string) error) error {
 	for _, state := range []string{api.StateActive, api.StateEnding} {
 		for before := ""; ; {
-			leases, err := s.config.Store.List(ctx, store.Filter{Node: node.ID, State: state, Before: before, Limit: maxPage})
+			leases, err := s.config.Store.List(ctx, store.Filter{Node: node, State: state, Before: before, Limit: maxPage})
 			if err != nil {
 				return err
 			}
@@ -195,7 +217,7 @@ func (s *Service) EndLeasesOf(ctx context.Context, node store.Member, lastHeard 
 			}
 			for _, lease := range leases {
 				before = lease.GetId()
-				if err := s.giveUp(ctx, before, node.Epoch, cause); err != nil && !errors.Is(err, store.ErrEnded) {
+				if err := visit(before); err != nil && !errors.Is(err, store.ErrEnded) && !errors.Is(err, store.ErrNotFound) {
 					return fmt.Errorf("%s: %w", before, err)
 				}
 			}
@@ -204,19 +226,19 @@ func (s *Service) EndLeasesOf(ctx context.Context, node store.Member, lastHeard 
 	return nil
 }
 
-func (s *Service) giveUp(ctx context.Context, id string, epoch int64, cause string) error {
+func (s *Service) giveUp(
+	ctx context.Context, id, cause, outputsCause string, write func(context.Context, store.Record, *api.AuditEvent) error,
+) error {
 	record, err := s.config.Store.Get(ctx, id)
-	if err != nil {
+	if err != nil || record.Lease.GetState() == api.StateEnded {
 		return err
 	}
 	b := bequest{Record: record}
 	if m, err := s.sealer.open(id, record.Resume); err == nil {
 		b.memo = m
 	}
-	failUncollected(b.Lease, "its node was lost")
-	return s.recordLoss(ctx, b, cause, receipt.Cleanup{ReusableBy: receipt.ReuseUnknown}, func(ctx context.Context, record store.Record, event *api.AuditEvent) error {
-		return s.config.Cluster.Records().Lose(ctx, epoch, record, event)
-	})
+	failUncollected(b.Lease, outputsCause)
+	return s.recordLoss(ctx, b, cause, receipt.Cleanup{ReusableBy: receipt.ReuseUnknown}, write)
 }
 
 // countLeases replaces this node's counts with the pool's, while the store can say.

@@ -99,6 +99,8 @@ type Service struct {
 	// leaving is set once leases are to outlive the service.
 	leaving, draining atomic.Bool
 	admitting         atomic.Int32
+	// creating holds the IDs of leases that may be stored, and are not yet in leases.
+	creating sync.Map
 	// patience ends when the service will wait no longer for guests and stores.
 	patience     context.Context
 	losePatience context.CancelFunc
