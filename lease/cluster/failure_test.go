@@ -99,7 +99,8 @@ func TestALostNodesLeasesEndAsLostAndAreNotRevived(t *testing.T) {
 	}
 
 	b.store.Set(redistest.Healthy)
-	eventually(t, "b's own receipt has replaced it", func() bool { r = must(verified(t, user, user, id)); return len(r.Proofs) > 0 })
+	// While b resets the instance the lease has no receipt.
+	eventually(t, "b's own receipt has replaced it", func() bool { r, _ = verified(t, user, user, id); return len(r.Proofs) > 0 })
 	if r.Reason != api.EndLost || r.Proofs.Err() != nil || r.Outputs[0].State != api.OutputStored {
 		t.Errorf("b's receipt: %+v", r)
 	}

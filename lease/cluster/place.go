@@ -58,7 +58,10 @@ func (pl placement) place(ctx context.Context) (response *api.AcquireResponse, e
 		switch {
 		case connect.CodeOf(err) == connect.CodeAborted:
 		case pl.mayTryElsewhere(ctx, err):
-			target.shun()
+			// A fault of one template must not keep the others' leases from the node.
+			if reason := api.ReasonOf(err); reason == "" || reason == api.ReasonUnavailable {
+				target.shun()
+			}
 			failed = append(failed, target)
 		default:
 			return response, relayed(target, err)
