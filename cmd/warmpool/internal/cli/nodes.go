@@ -23,6 +23,9 @@ func printNodes(con *console, nodes []*api.NodeStatus, instances bool) error {
 			notes = append(notes, fmt.Sprintf("%s: %s, last heard at %s", n.Name, n.State, clock(n.HeardAt)))
 		}
 		for _, t := range n.Templates {
+			if t.TargetReason != "" && !instances {
+				notes = append(notes, n.Name+": "+whyTarget(t))
+			}
 			if t.Cause != "" {
 				notes = append(notes, fmt.Sprintf("%s: %s: failed%s: %s", n.Name, t.Name, nextTry(t), t.Cause))
 			}

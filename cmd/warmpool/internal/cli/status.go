@@ -47,7 +47,7 @@ func (c *statusCmd) Run(ctx context.Context, con *console, client *lease.Client)
 	for _, t := range status.Templates {
 		rows.row(t.Name, t.State, t.Driver, t.ResetLevel, t.Ready, t.Starting, t.Leased, t.Resetting, t.Waiting, t.Target)
 		if t.TargetReason != "" {
-			notes = append(notes, fmt.Sprintf("%s: target %d (min %d, max %d): %s", t.Name, t.Target, t.Min, t.Max, t.TargetReason))
+			notes = append(notes, whyTarget(t))
 		}
 		if t.Cause != "" {
 			notes = append(notes, fmt.Sprintf("%s: failed%s: %s", t.Name, nextTry(t), t.Cause))
@@ -62,6 +62,10 @@ func (c *statusCmd) Run(ctx context.Context, con *console, client *lease.Client)
 		}
 	}
 	return nil
+}
+
+func whyTarget(t *api.TemplateStatus) string {
+	return fmt.Sprintf("%s: target %d (min %d, max %d): %s", t.Name, t.Target, t.Min, t.Max, t.TargetReason)
 }
 
 func nextTry(t *api.TemplateStatus) string {
