@@ -26,7 +26,7 @@ import (
 // Deadlines only detect hangs, and have nothing to do with the latency budget.
 // Missing the first costs a restore; missing the second costs the instance.
 const (
-	defaultHang = 20 * time.Second
+	defaultHang = time.Minute
 	restoreHang = 2 * time.Minute
 )
 
