@@ -39,7 +39,11 @@ func readStat(pid int) ([][]byte, error) {
 func Running(pid int) bool {
 	const exiting, killed = 0x4, 0x400
 	fields, err := readStat(pid)
-	if err != nil || bytes.ContainsAny(fields[statState], "ZXT") {
+	if err != nil {
+		// A service that is out of descriptors has learnt nothing of the process.
+		return errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE)
+	}
+	if bytes.ContainsAny(fields[statState], "ZXT") {
 		return false
 	}
 	flags, _ := strconv.ParseUint(string(fields[statFlags]), 10, 64)
