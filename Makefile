@@ -25,6 +25,7 @@ export FIRECRACKER_API_SPEC
 override TESTFLAGS += -tags apispec
 endif
 KVM_DRIVERS ?= qemu firecracker
+DEPLOY_CHECKS ?= go-install unit image kubernetes
 
 CMD ?= echo "hello from $$(hostname), on Linux $$(uname -r)"; echo residue > /tmp/note
 # Make must not expand what the user typed: the guest's shell gets it as it is.
@@ -33,7 +34,7 @@ override CMD := $(value CMD)
 endif
 export CMD
 
-.PHONY: help build run serve test test-kvm bench faults lint generate clean toolchain guests host
+.PHONY: help build run serve dist test test-kvm test-deploy bench faults lint generate clean toolchain guests host
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 12
@@ -50,6 +51,9 @@ run: guests ## Run CMD='…' in a leased microVM, and show the reset and the pro
 serve: guests ## Keep a pool running on 127.0.0.1:7420; ARGS='--config FILE' adds flags
 	@driver=$$(bin/warmpool setup | awk '$$1 == "driver" { print $$2 }'); \
 	exec bin/warmpool serve --driver "$$driver" $(ARGS)
+
+dist: build ## Write a .deb and a tarball to dist/
+	@.make/dist
 
 test: guests ## Run every test, with the race detector
 	@.make/install-packages test
@@ -70,6 +74,11 @@ faults: guests ## Run the long fault campaign on three nodes; FAULTS=550 and SEE
 	@.make/install-packages test
 	go test -v -count 1 -timeout 1h -exec $(CURDIR)/.make/as-root ./bench/faults -faults $(or $(FAULTS),550) -seed $(or $(SEED),1)
 
+test-deploy: guests dist ## Check the package, the unit, the image and the manifests with real tools
+	@.make/install-packages deploy
+	@.make/install-runsc $(TOOLS)/bin
+	@for check in $(DEPLOY_CHECKS); do echo "==> $$check" >&2; deploy/checks/$$check; done
+
 lint: toolchain ## Run go vet, a macOS build, golangci-lint, tsc and shellcheck
 	@.make/install-packages lint
 	@.make/install-tools $(TOOLS)/bin $(GOLANGCI_LINT)
@@ -77,7 +86,7 @@ lint: toolchain ## Run go vet, a macOS build, golangci-lint, tsc and shellcheck
 	GOOS=darwin GOARCH=arm64 go build -o /dev/null ./cmd/warmpool
 	golangci-lint run ./...
 	tsc -p cmd/warmpool/internal/dashboard
-	shellcheck $$(grep -rlE '^#!.*sh$$' .ci .make)
+	shellcheck -x $$(grep -rlE '^#!.*sh$$' .ci .make deploy)
 
 generate: toolchain ## Generate the API's code from its .proto files
 	@.make/install-tools $(TOOLS)/bin $(GENERATORS)

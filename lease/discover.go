@@ -22,11 +22,21 @@ const (
 // ErrNoService is returned by New when no URL is given and no local service has left one.
 var ErrNoService = errors.New("no service: start one with `warmpool serve`, or set WARMPOOL_URL and WARMPOOL_KEY")
 
-// StateDir is the local service's folder: WARMPOOL_STATE_DIR, or warmpool in the XDG state folder.
+// systemStateDir is the one that the systemd unit makes.
+const systemStateDir = "/var/lib/warmpool"
+
+// StateDir is the local service's folder: WARMPOOL_STATE_DIR, or for root the system's
+// if there is one, or else warmpool in the XDG state folder.
 func StateDir() string {
+	if dir := os.Getenv("WARMPOOL_STATE_DIR"); dir != "" {
+		return dir
+	}
+	if _, err := os.Stat(systemStateDir); err == nil && os.Geteuid() == 0 {
+		return systemStateDir
+	}
 	home, _ := os.UserHomeDir()
 	states := cmp.Or(os.Getenv("XDG_STATE_HOME"), filepath.Join(home, ".local", "state"))
-	return cmp.Or(os.Getenv("WARMPOOL_STATE_DIR"), filepath.Join(states, "warmpool"))
+	return filepath.Join(states, "warmpool")
 }
 
 func discover(config Config) (address, key string, err error) {

@@ -68,7 +68,7 @@ type Ladder struct {
 // New returns a ladder, to be given to Pool.Set.
 func New(config Config) *Ladder {
 	t := config.Template
-	return &Ladder{
+	l := &Ladder{
 		template: t, level: cmp.Or(t.Config.Level, driver.LevelSnapshot), hang: cmp.Or(config.Hang, defaultHang),
 		restore: func(ctx context.Context) (machine, error) {
 			instance, err := t.Start(ctx)
@@ -81,6 +81,11 @@ func New(config Config) *Ladder {
 		tracer:  cmp.Or[trace.Tracer](config.Tracer, noop.Tracer{}),
 		metrics: cmp.Or(config.Metrics, NewMetrics(nil)),
 	}
+	if l.level.InPlace() {
+		// An alert sees a counter's first step only if the counter was there at zero.
+		l.metrics.escalations.WithLabelValues(t.Config.Name, string(reasonRungFailed))
+	}
+	return l
 }
 
 // Info describes the version to the pool. Its name is the start of the snapshot's digest.

@@ -33,7 +33,7 @@ func TestRunTellsItsOwnFailuresFromTheCommands(t *testing.T) {
 	shared.fails(t, 126, "/etc", "run", "--", "/etc")
 	shared.fails(t, 127, "no-such-program", "run", "--", "no-such-program")
 	newUser(t).fails(t, 125, `unknown template "defualt": did you mean "default"?`, "run", "-t", "defualt", "--", "true")
-	newUser(t).with("WARMPOOL_CACHE_DIR="+t.TempDir()).fails(t, 125, "run `warmpool setup`", "run", "--", "true")
+	newUser(t).with("WARMPOOL_CACHE_DIR="+t.TempDir(), "PATH="+bin).fails(t, 125, "install the guest kernel: this host has no apt", "run", "--", "true")
 	newUser(t).with("WARMPOOL_AGENT="+t.TempDir()+"/none").fails(t, 125, "WARMPOOL_AGENT", "run", "--", "true")
 }
 

@@ -43,6 +43,14 @@ groups:
           summary: The {{ $labels.proof }} proof failed on {{ $labels.template }}.
           description: The instance was not leased again as it was. The evidence is under "Recent failures" in `warmpool dashboard`.
 
+      - alert: WarmpoolRungFailed
+        # The other reasons are routine, but for proof-failed, which has the alert above.
+        expr: increase(warmpool_escalations_total{reason="rung-failed"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A reset in place failed on {{ $labels.template }}.
+          description: The instance went back to its snapshot, which is slower. The log says why, under "reset in place failed".
+
       - alert: WarmpoolBudgetBurnFast
         # The short window ends the alert soon after the trouble. The count keeps one slow acquire of three from paging.
         expr: |

@@ -74,6 +74,25 @@ tests:
     promql_expr_test:
       - {eval_time: 21m, expr: 'count by (alertname) (ALERTS{alertstate="firing"})', exp_samples: []}
 
+  - name: one failed rung fires for ten minutes, and routine escalations never do
+    interval: 1m
+    input_series:
+      - series: 'warmpool_escalations_total{job="warmpool", instance="a", template="t", reason="rung-failed"}'
+        values: 0x19 1x30
+      - series: 'warmpool_escalations_total{job="warmpool", instance="a", template="t", reason="change-of-hands"}'
+        values: 0+9x50
+    promql_expr_test:
+      - {eval_time: 19m, expr: 'count by (alertname) (ALERTS{alertstate="firing"})', exp_samples: []}
+      - {eval_time: 31m, expr: 'count by (alertname) (ALERTS{alertstate="firing"})', exp_samples: []}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: WarmpoolRungFailed
+        exp_alerts:
+          - exp_labels: {job: warmpool, instance: a, template: t, reason: rung-failed, severity: warning}
+            exp_annotations:
+              summary: A reset in place failed on t.
+              description: The instance went back to its snapshot, which is slower. The log says why, under "reset in place failed".
+
   - name: missing the budget 4% of the time is within a p95
     interval: 1m
     input_series:

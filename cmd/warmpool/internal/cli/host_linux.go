@@ -14,7 +14,6 @@ import (
 	"github.com/warmpool/warmpool/cmd/warmpool/internal/host"
 	"github.com/warmpool/warmpool/cmd/warmpool/internal/serve"
 	"github.com/warmpool/warmpool/lease"
-	"github.com/warmpool/warmpool/pool/template/kernel"
 )
 
 // load reads the configuration under the flags. listen may be empty.
@@ -106,12 +105,7 @@ func (c *setupCmd) Run(ctx context.Context, con *console) error {
 	if err != nil {
 		return err
 	}
-	if configuration.Kernel.Image == "" {
-		if _, err := kernel.Install(ctx, h.CacheDir, con.progress()); err != nil {
-			return err
-		}
-	}
-	k, err := h.Kernel()
+	k, err := h.Kernel(ctx)
 	if err != nil {
 		return err
 	}

@@ -3,6 +3,7 @@ package cli
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"os"
 	"os/signal"
@@ -10,6 +11,8 @@ import (
 	"sync"
 	"syscall"
 	"time"
+
+	"github.com/coreos/go-systemd/v22/daemon"
 
 	"github.com/warmpool/warmpool/cmd/warmpool/internal/host"
 	"github.com/warmpool/warmpool/cmd/warmpool/internal/serve"
@@ -48,6 +51,10 @@ func (c *serveCmd) Run(ctx context.Context, con *console) (err error) {
 	log.InfoContext(ctx, "listening", "url", server.URL, "admin_key", filepath.Join(lease.StateDir(), lease.KeyFile), "version", version())
 	stop := server.Leave
 	defer func() { err = errors.Join(err, stop()) }()
+	// So that `systemctl restart` returns once leases are adopted and calls are answered.
+	if _, err := daemon.SdNotify(true, daemon.SdNotifyReady); err != nil {
+		return fmt.Errorf("notify systemd: %w", err)
+	}
 
 	warming, stopWarming := context.WithCancel(ctx)
 	var watcher sync.WaitGroup

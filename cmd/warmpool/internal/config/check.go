@@ -53,7 +53,7 @@ func (c *Config) settle() error {
 		c.require(c.Outputs.MaxSize > 0, "outputs.max_size", positive),
 		c.require(c.Outputs.Hold > 0, "outputs.hold", positive),
 		c.require(c.Kernel.Modules == "" || c.Kernel.Image != "", "kernel.modules", "name their kernel too, in kernel.image"),
-		c.checkExists("kernel.image", c.Kernel.Image, "correct the path, or leave kernel out and run `warmpool setup`"),
+		c.checkExists("kernel.image", c.Kernel.Image, "correct the path, or leave kernel out to use the distribution's"),
 		c.checkExists("kernel.modules", c.Kernel.Modules, "name the kernel's /lib/modules/RELEASE folder"),
 		c.checkExists("firecracker.binary", c.Firecracker.Binary, "correct the path, or leave it out to search PATH"),
 		c.checkExists("firecracker.jailer", c.Firecracker.Jailer, "correct the path, or leave it out to search PATH"),

@@ -123,7 +123,7 @@ func TestAFaultGetsOneLineWithItsPlaceAndFix(t *testing.T) {
 		{"templates:\n  ../up:\n", `:2: templates: "../up" cannot be a name`},
 		{"listen: 127.0.0.1:1\n---\nlisten: 127.0.0.1:2\n", `:2: a second document starts here`},
 		{"# a\n# gr\xfc\xdf\n", `:2: this is not UTF-8 text`},
-		{"kernel: no-vmlinuz\n", "no-vmlinuz does not exist: correct the path, or leave kernel out and run `warmpool setup`"},
+		{"kernel: no-vmlinuz\n", "no-vmlinuz does not exist: correct the path, or leave kernel out to use the distribution's"},
 		{"owners: {memroy: ops}\n", `:1: owners.memroy: unknown proof "memroy": did you mean "memory"?`},
 		{"\nlisten: 0.0.0.0:7420\n", `:2: listen: 0.0.0.0:7420 is open to the network`},
 		{"listen: ':7420'\n", `:1: listen: :7420 is open to the network`},

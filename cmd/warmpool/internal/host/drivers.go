@@ -51,7 +51,7 @@ func (h *Host) Driver(ctx context.Context, name string) (d driver.Driver, err er
 
 // choose returns the first hardware driver that really boots.
 func (h *Host) choose(ctx context.Context) (driver.Driver, error) {
-	if _, err := h.Kernel(); err != nil {
+	if _, err := h.Kernel(ctx); err != nil {
 		return nil, err
 	}
 	var reasons []string
@@ -108,7 +108,7 @@ func (h *Host) Try(ctx context.Context, d driver.Driver, deadline time.Duration)
 		return err
 	}
 	defer func() { err = errors.Join(err, scratch.Remove(ctx)) }()
-	trial, err := h.resolve("trial", config.DefaultTemplate(), d)
+	trial, err := h.resolve(ctx, "trial", config.DefaultTemplate(), d)
 	if err != nil {
 		return err
 	}

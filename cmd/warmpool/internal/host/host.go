@@ -111,12 +111,12 @@ func FindAgent() (string, error) {
 	return "", fmt.Errorf("%s is neither beside %s nor on PATH: `make build` writes both, or set WARMPOOL_AGENT", agentName, self)
 }
 
-// Kernel is the configuration's guest kernel, or else the one that `warmpool setup` fetched.
-func (h *Host) Kernel() (_ *kernel.Kernel, err error) {
+// Kernel is the configuration's guest kernel, or else the distribution's, which is fetched if the cache lacks it.
+func (h *Host) Kernel(ctx context.Context) (_ *kernel.Kernel, err error) {
 	switch own := h.Config.Kernel; {
 	case h.kernel != nil:
 	case own.Image == "":
-		h.kernel, err = kernel.Open(h.CacheDir)
+		h.kernel, err = kernel.Install(ctx, h.CacheDir, h.options.Progress)
 	default:
 		if h.kernel, err = kernel.OpenCustom(string(own.Image), string(own.Modules)); err != nil {
 			err = h.Config.Errorf("kernel.image", "%w", err)
@@ -135,10 +135,10 @@ func (h *Host) Template(ctx context.Context, name string) (template.Config, erro
 	if err != nil {
 		return template.Config{}, err
 	}
-	return h.resolve(name, t, d)
+	return h.resolve(ctx, name, t, d)
 }
 
-func (h *Host) resolve(name string, t config.Template, d driver.Driver) (resolved template.Config, err error) {
+func (h *Host) resolve(ctx context.Context, name string, t config.Template, d driver.Driver) (resolved template.Config, err error) {
 	resolved = template.Config{
 		Name: name, Image: t.Image, Driver: d, Level: t.Reset,
 		Caps: driver.Caps{CPUs: t.CPUs, Memory: int64(t.Memory), Disk: int64(t.Disk), Processes: t.Processes},
@@ -149,7 +149,7 @@ func (h *Host) resolve(name string, t config.Template, d driver.Driver) (resolve
 		resolved.Env = append(resolved.Env, key+"="+t.Env[key])
 	}
 	if d.Info().Virtual() {
-		resolved.Kernel, err = h.Kernel()
+		resolved.Kernel, err = h.Kernel(ctx)
 	}
 	return resolved, err
 }
