@@ -105,11 +105,18 @@ func (m *machine) start(i *image) (err error) {
 		return err
 	}
 	defer func() { _ = output.Close() }()
+	// runsc gives its standard files to the sandbox's user, so none may be the host's /dev/null.
+	input, unused, err := os.Pipe()
+	if err != nil {
+		return err
+	}
+	_ = unused.Close()
+	defer func() { _ = input.Close() }()
 	//nolint:noctx // It outlives the call.
 	cmd := exec.Command(i.driver.binary, append(flags, "--root="+bundleDir+"/state",
 		"run", "--bundle="+bundleDir, "--pid-file="+bundleDir+"/"+pidFile, passChannel, filepath.Base(m.dir))...)
 	cmd.Env, cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = []string{}, m.Writer, m.Writer, []*os.File{agents, m.channel, output}
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	cmd.Stdin, cmd.SysProcAttr = input, &syscall.SysProcAttr{Setsid: true}
 	if err := m.group.Start(cmd, func() error { return m.mountBundle(i, scratch, agentID) }); err != nil {
 		return err
 	}

@@ -1,7 +1,10 @@
 package oci_test
 
 import (
+	"errors"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/warmpool/warmpool/pool/driver/drivertest"
 	"github.com/warmpool/warmpool/pool/driver/oci"
@@ -18,5 +21,20 @@ func TestConformance(t *testing.T) {
 			}
 			drivertest.Run(t, config)
 		})
+	}
+}
+
+func TestASandboxIsNotGivenTheHostsDevNull(t *testing.T) {
+	config := templatetest.Config(t)
+	var err error
+	if config.Driver, err = oci.New(t.Context(), oci.GVisor); err != nil {
+		t.Fatal(err)
+	}
+	var before, after unix.Stat_t
+	err = unix.Stat("/dev/null", &before)
+	templatetest.Start(t, templatetest.Build(t, config))
+	// The time of change shows a chown even to the owner that it has.
+	if err := errors.Join(err, unix.Stat("/dev/null", &after)); err != nil || after.Ctim != before.Ctim {
+		t.Errorf("/dev/null was changed, and belongs to user %d: %v", after.Uid, err)
 	}
 }
