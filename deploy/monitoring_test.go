@@ -58,6 +58,22 @@ func TestTheRulesPassTheirOwnTests(t *testing.T) {
 	tool(t, "promtool", "test", "rules", "prometheus/rules_test.yml")
 }
 
+func TestEveryAlertIsInTheManualAndTheRunbook(t *testing.T) {
+	t.Parallel()
+	alerts := func(file, pattern string) (names []string) {
+		for _, match := range regexp.MustCompile("(?m)"+pattern+`(Warmpool\w+)`).FindAllStringSubmatch(string(must(os.ReadFile(file))), -1) {
+			names = append(names, match[1])
+		}
+		return slices.Sorted(slices.Values(names))
+	}
+	want := alerts("prometheus/rules.yml", "alert: ")
+	for page, pattern := range map[string]string{"../docs/monitoring.md": "^\\| `", "../docs/runbook.md": "^### "} {
+		if got := alerts(page, pattern); got == nil || !slices.Equal(got, want) {
+			t.Errorf("%s has %q, and the rules %q", page, got, want)
+		}
+	}
+}
+
 func TestEveryDefaultOwnerHasARouteAndNoAlertIsDropped(t *testing.T) {
 	t.Parallel()
 	routes := func(receiver string, labels ...string) {
