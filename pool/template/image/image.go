@@ -18,8 +18,12 @@ import (
 	"strings"
 )
 
-// Busybox names the built-in image.
-const Busybox = "builtin:busybox"
+// The built-in images.
+const (
+	Busybox = "builtin:busybox"
+	// E2BBase is the guest that E2B's SDKs assume.
+	E2BBase = "builtin:e2b-base"
+)
 
 // ErrNotCached is Lookup's answer when nothing is stored under a key.
 var ErrNotCached = errors.New("not in the image cache")
@@ -52,7 +56,7 @@ type Image struct {
 }
 
 // Resolve returns the image that ref names, building its disk unless the cache has it. ref is
-// Busybox; the path of a rootfs, `docker save` archive or OCI layout, each as a folder or a tar,
+// built in; the path of a rootfs, `docker save` archive or OCI layout, each as a folder or a tar,
 // plain or compressed; or a registry reference. PATH#NAME picks among several images in a file.
 func Resolve(ctx context.Context, ref string, opts Options) (*Image, error) {
 	ref = strings.TrimSpace(ref)
@@ -74,8 +78,10 @@ func resolve(ctx context.Context, ref string, opts Options) (*Image, error) {
 		return nil, errors.New("none is named: try " + Busybox)
 	case ref == Busybox:
 		return c.busybox(ctx)
+	case ref == E2BBase:
+		return c.e2bBase(ctx)
 	case strings.HasPrefix(ref, "builtin:"):
-		return nil, errors.New("the only built-in image is " + Busybox)
+		return nil, errors.New("the built-in images are " + Busybox + " and " + E2BBase)
 	}
 	path, pick, err := localSource(ref)
 	if err != nil {

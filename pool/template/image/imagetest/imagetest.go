@@ -9,10 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
-	"slices"
-	"strings"
 	"testing"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
@@ -22,6 +19,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
 
 	"github.com/warmpool/warmpool/pool/template/internal/cachefile"
+	"github.com/warmpool/warmpool/pool/template/internal/debian"
 )
 
 // What DebianImage's configuration sets.
@@ -30,21 +28,13 @@ const (
 	Env     = "IMAGE_FLAVOUR=debian"
 )
 
-// recipe is mmdebstrap's arguments, less the host's sources. Changing it makes a new root.
-var recipe = []string{
-	"--variant=apt", "--format=tar", "--architectures=amd64",
-	"--include=python3,python3-pytest,python3-pip,git,curl,nodejs,npm,ca-certificates",
-	"--dpkgopt=force-unsafe-io", "--dpkgopt=path-exclude=/usr/share/doc/*",
-	"--dpkgopt=path-exclude=/usr/share/man/*", "--dpkgopt=path-exclude=/usr/share/locale/*",
-	`--customize-hook=chroot "$1" useradd --create-home --non-unique --uid 1000 user`,
-	`--customize-hook=rm -f "$1"/usr/lib/python3*/EXTERNALLY-MANAGED "$1"/etc/resolv.conf "$1"/etc/hostname`,
-}
+var recipe = debian.Recipe([]string{"python3", "python3-pytest", "python3-pip", "git", "curl", "nodejs", "npm", "ca-certificates"})
 
 // Debian returns the path of a rootfs tar with python3, pytest, pip, git, curl, node, npm, the usual
 // root certificates and a `user` of ID 1000. On Ubuntu the root is Ubuntu's.
 func Debian(tb testing.TB) string {
 	tb.Helper()
-	return kept(tb, "rootfs.tar", bootstrap)
+	return kept(tb, "rootfs.tar", func(ctx context.Context, path string) error { return debian.Bootstrap(ctx, recipe, path) })
 }
 
 // DebianImage returns the path of an OCI layout that holds Debian's root as one layer, with Env and WorkDir.
@@ -80,40 +70,6 @@ func kept(tb testing.TB, name string, produce func(ctx context.Context, path str
 		tb.Fatal(err)
 	}
 	return path
-}
-
-func bootstrap(ctx context.Context, path string) error {
-	targets, err := exec.CommandContext(ctx, "apt-get", "indextargets", "--format",
-		"$(ORIGIN)|$(RELEASE)|deb $(REPO_URI) $(RELEASE) $(COMPONENT)", "Created-By: Packages").Output()
-	if err != nil {
-		return fmt.Errorf("list apt's sources: %w", err)
-	}
-	var suite string
-	var sources []string
-	for line := range strings.Lines(string(targets)) {
-		fields := strings.Split(strings.TrimSpace(line), "|")
-		if origin, release, source := fields[0], fields[1], fields[2]; origin == "Debian" || origin == "Ubuntu" {
-			sources = append(sources, source)
-			suite, _, _ = strings.Cut(release, "-")
-		}
-	}
-	if suite == "" {
-		return errors.New("apt has no package lists of Debian's or Ubuntu's: run `sudo apt-get update`")
-	}
-	slices.Sort(sources)
-	// The root is fetched as the host's own packages are: through its proxy, under its date checks.
-	settings, err := exec.CommandContext(ctx, "apt-config", "dump", "--no-empty", "Acquire::http", "Acquire::https",
-		"Acquire::Check-Valid-Until", "Acquire::Check-Date").Output()
-	if err != nil {
-		return fmt.Errorf("read apt's settings: %w", err)
-	}
-	args := slices.Concat(recipe, []string{
-		"--aptopt=" + string(settings) + "\n", `--customize-hook=rm -f "$1"/etc/apt/apt.conf.d/99mmdebstrap`, suite, path,
-	}, slices.Compact(sources))
-	if out, err := exec.CommandContext(ctx, "mmdebstrap", args...).CombinedOutput(); err != nil {
-		return fmt.Errorf("mmdebstrap (without root it needs the uidmap package): %w\n%s", err, out[max(0, len(out)-4000):])
-	}
-	return nil
 }
 
 func wrap(rootfs, dir string) error {
