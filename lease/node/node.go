@@ -25,6 +25,7 @@ import (
 
 	"github.com/warmpool/warmpool/lease/broker"
 	"github.com/warmpool/warmpool/lease/cluster"
+	"github.com/warmpool/warmpool/lease/e2b"
 	"github.com/warmpool/warmpool/lease/outputs"
 	"github.com/warmpool/warmpool/lease/service"
 	"github.com/warmpool/warmpool/lease/service/work"
@@ -156,6 +157,7 @@ func (n *Node) assemble(ctx context.Context) (err error) {
 	n.service.Register(private)
 	work.Register(private, n.service)
 	public.Handle("/", n.service.Authenticate(private))
+	e2b.Register(public, n.service)
 	public.Handle(broker.PathPrefix, n.broker.Handler())
 	if n.handler = public; n.cluster != nil {
 		n.handler = n.cluster.Start(ctx, n.service, parts.Tenants, public)

@@ -85,18 +85,18 @@ func (s *Service) HandlerOptions() []connect.HandlerOption {
 		connect.WithCompressMinBytes(math.MaxInt),
 		connect.WithInterceptors(publicErrors{s}),
 		connect.WithRecover(func(ctx context.Context, spec connect.Spec, _ http.Header, value any) error {
-			return s.public(ctx, spec.Procedure, fmt.Errorf("panic: %v\n%s", value, debug.Stack()))
+			return s.Public(ctx, spec.Procedure, fmt.Errorf("panic: %v\n%s", value, debug.Stack()))
 		}),
 	}
 }
 
 // WriteError answers a request that no Connect handler serves, in the form that those do.
 func (s *Service) WriteError(w http.ResponseWriter, r *http.Request, err error) {
-	_ = connect.NewErrorWriter().Write(w, r, s.public(r.Context(), r.Pattern, err))
+	_ = connect.NewErrorWriter().Write(w, r, s.Public(r.Context(), r.Pattern, err))
 }
 
-// public is what a caller is told of err. A cause that was not written for it goes to the log.
-func (s *Service) public(ctx context.Context, call string, err error) error {
+// Public is what a caller is told of err. A cause that was not written for it goes to the log.
+func (s *Service) Public(ctx context.Context, call string, err error) error {
 	if failure, ok := errors.AsType[*connect.Error](err); ok {
 		return failure
 	}
@@ -122,13 +122,13 @@ type publicErrors struct{ service *Service }
 func (p publicErrors) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
 	return func(ctx context.Context, request connect.AnyRequest) (connect.AnyResponse, error) {
 		response, err := next(ctx, request)
-		return response, p.service.public(ctx, request.Spec().Procedure, err)
+		return response, p.service.Public(ctx, request.Spec().Procedure, err)
 	}
 }
 
 func (p publicErrors) WrapStreamingHandler(next connect.StreamingHandlerFunc) connect.StreamingHandlerFunc {
 	return func(ctx context.Context, conn connect.StreamingHandlerConn) error {
-		return p.service.public(ctx, conn.Spec().Procedure, next(ctx, conn))
+		return p.service.Public(ctx, conn.Spec().Procedure, next(ctx, conn))
 	}
 }
 

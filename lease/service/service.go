@@ -23,6 +23,7 @@ import (
 	"github.com/jonboulle/clockwork"
 	"github.com/prometheus/client_golang/prometheus"
 	"go.opentelemetry.io/otel/trace"
+	"golang.org/x/time/rate"
 
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/broker"
@@ -94,6 +95,7 @@ type Service struct {
 	log      *slog.Logger
 	metrics  metrics
 	macKey   []byte
+	searches *rate.Limiter
 	sealer   sealer
 	schedule schedule
 	// leaving is set once leases are to outlive the service.
@@ -135,6 +137,7 @@ func New(ctx context.Context, config Config) (*Service, error) {
 	}
 	s := &Service{
 		config: config, clock: config.Clock, log: config.Logger, metrics: newMetrics(config.Registerer), macKey: macKey,
+		searches: rate.NewLimiter(searchesPerSecond, searchesPerSecond),
 		schedule: schedule{clock: config.Clock, changed: make(chan struct{}, 1)},
 		leases:   map[string]*Live{}, acquiring: map[tenantKey]chan struct{}{}, refusedAt: map[string]time.Time{},
 	}

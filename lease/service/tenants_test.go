@@ -89,7 +89,7 @@ func TestEveryCallNeedsAKeyAndTheOperatorsNeedItsKey(t *testing.T) {
 		service := file.Services().Get(0)
 		for i := range service.Methods().Len() {
 			method := string(service.Name()) + "/" + string(service.Methods().Get(i).Name())
-			for _, key := range []string{"", "wp_WRONG", "wpl_..", svc.Key[:len(svc.Key)-1]} {
+			for _, key := range []string{"", "e2b_WRONG", "wpl_..", svc.Key[:len(svc.Key)-1]} {
 				if _, status, _ := post(t, key, method, "{}"); status != http.StatusUnauthorized {
 					t.Errorf("%s with the key %.8q: %d", method, key, status)
 				}

@@ -20,10 +20,14 @@ import (
 	"github.com/warmpool/warmpool/lease/store"
 )
 
-// A key has 130 random bits, so a fast hash is as good as a slow one.
-var validKey = regexp.MustCompile(`^wp_[A-Z2-7]{26,}$`)
+// A key has 160 random bits, so a fast hash is as good as a slow one. Its form is the only one that all of E2B's SDKs will send.
+var validKey = regexp.MustCompile(`^e2b_[0-9a-f]{40}$`)
 
-func newKey() string { return "wp_" + rand.Text() }
+func newKey() string {
+	var random [20]byte
+	_, _ = rand.Read(random[:])
+	return "e2b_" + hex.EncodeToString(random[:])
+}
 
 func hashOf(key string) string {
 	sum := sha256.Sum256([]byte(key))
@@ -173,4 +177,17 @@ func (r *Registry) replaceAdminKeyFile(key string, put func() error) error {
 		return err
 	}
 	return os.Rename(file.Name(), r.adminKeyFile)
+}
+
+// ValidKeys lists, by tenant, the IDs of the keys that are valid now.
+func (r *Registry) ValidKeys() map[string][]string {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	ids, now := map[string][]string{}, r.clock.Now()
+	for id, key := range r.keys {
+		if key.ValidAt(now) {
+			ids[key.tenant] = append(ids[key.tenant], id)
+		}
+	}
+	return ids
 }

@@ -24,17 +24,26 @@ var ErrTooManyEntries = fmt.Errorf("the folder holds more than %d files", MaxTre
 // guest unwrap to a syscall.Errno, so errors.Is works with fs.ErrNotExist and
 // its kin. A relative path starts at the template's working directory.
 type Files struct {
+	// Privileged gives the rights of the cell's root. The user still owns what is made.
+	Privileged bool
+	// Xattrs has entries that describe a file report its extended attributes.
+	Xattrs bool
+
 	conn *Conn
 	user string
 }
 
 // Files acts as user; the empty name is the template's user.
-func (c *Conn) Files(user string) Files { return Files{c, user} }
+func (c *Conn) Files(user string) Files { return Files{conn: c, user: user} }
+
+func (f Files) request(op wire.FileOp) *wire.FileOp {
+	op.User, op.Privileged, op.Xattrs = f.user, f.Privileged, f.Xattrs
+	return &op
+}
 
 func (f Files) entry(ctx context.Context, op wire.FileOp) (*wire.Entry, error) {
-	op.User = f.user
 	var entry wire.Entry
-	if err := f.conn.ask(ctx, &op, &entry); err != nil {
+	if err := f.conn.ask(ctx, f.request(op), &entry); err != nil {
 		return nil, err
 	}
 	return &entry, nil
@@ -43,6 +52,15 @@ func (f Files) entry(ctx context.Context, op wire.FileOp) (*wire.Entry, error) {
 // Stat describes path, without following a final symlink.
 func (f Files) Stat(ctx context.Context, path string) (*wire.Entry, error) {
 	return f.entry(ctx, wire.FileOp{Verb: wire.Stat, Path: path})
+}
+
+// Home names the user's home, which need not exist.
+func (f Files) Home(ctx context.Context) (string, error) {
+	entry, err := f.entry(ctx, wire.FileOp{Verb: wire.Home})
+	if err != nil {
+		return "", err
+	}
+	return entry.Name, nil
 }
 
 // Mkdir makes a folder and its parents. One that exists is no error.
@@ -57,7 +75,7 @@ func (f Files) Move(ctx context.Context, from, to string) (*wire.Entry, error) {
 
 // Remove deletes a file or an empty folder; with recursive, any folder.
 func (f Files) Remove(ctx context.Context, path string, recursive bool) error {
-	return f.conn.tell(ctx, &wire.FileOp{Verb: wire.Remove, Path: path, User: f.user, Recursive: recursive})
+	return f.conn.tell(ctx, f.request(wire.FileOp{Verb: wire.Remove, Path: path, Recursive: recursive}))
 }
 
 // List returns a folder's children in order of name, without their contents.
@@ -78,8 +96,7 @@ func (f Files) Export(ctx context.Context) (*Download, error) {
 }
 
 func (f Files) download(ctx context.Context, op wire.FileOp) (*Download, error) {
-	op.User = f.user
-	call, err := f.conn.open(ctx, &op)
+	call, err := f.conn.open(ctx, f.request(op))
 	if err != nil {
 		return nil, err
 	}
@@ -168,7 +185,7 @@ func (d *Download) Close() error {
 // file is one entry named "."; a folder is merged with one that exists. All
 // that is made belongs to the user. A file is replaced only by a whole one.
 func (f Files) Write(ctx context.Context, path string) (*Upload, error) {
-	call, err := f.conn.open(ctx, &wire.FileOp{Verb: wire.Write, Path: path, User: f.user})
+	call, err := f.conn.open(ctx, f.request(wire.FileOp{Verb: wire.Write, Path: path}))
 	if err != nil {
 		return nil, err
 	}

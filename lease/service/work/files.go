@@ -12,6 +12,9 @@ import (
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
+// MaxWatches bounds the folders that one lease watches, each of which costs its agent a thread.
+const MaxWatches = 16
+
 // Files acts on a lease's files with one user's rights. A relative path starts
 // at the template's working directory.
 type Files struct {
@@ -21,6 +24,18 @@ type Files struct {
 
 // Files acts as user; the empty name is the template's user.
 func (s *Space) Files(user string) Files { return Files{s, s.lease.Guest().Files(user)} }
+
+// Privileged acts with root's rights, while the user still owns what is made.
+func (f Files) Privileged() Files {
+	f.guest.Privileged = true
+	return f
+}
+
+// WithXattrs has entries report extended attributes.
+func (f Files) WithXattrs() Files {
+	f.guest.Xattrs = true
+	return f
+}
 
 // do makes one call on paths, as an activity of the lease.
 func (f Files) do(ctx context.Context, call func(context.Context) error, paths ...string) error {
@@ -41,6 +56,24 @@ func (f Files) Stat(ctx context.Context, path string) (entry *wire.Entry, err er
 		return err
 	}, path)
 	return entry, err
+}
+
+// Home names the user's home.
+func (f Files) Home(ctx context.Context) (home string, err error) {
+	err = f.do(ctx, func(ctx context.Context) error {
+		home, err = f.guest.Home(ctx)
+		return err
+	})
+	return home, err
+}
+
+// Watch gives visit a folder's changes, as guest.Files.Watch does.
+func (f Files) Watch(ctx context.Context, path string, recursive bool, visit func(wire.Change) error) error {
+	defer f.space.watches.Add(-1)
+	if f.space.watches.Add(1) > MaxWatches {
+		return api.Errorf(api.ReasonLeaseBusy, "the lease already watches %d folders; stop one", MaxWatches)
+	}
+	return f.do(ctx, func(ctx context.Context) error { return f.guest.Watch(ctx, path, recursive, visit) }, path)
 }
 
 // Mkdir makes a folder and its parents. One that exists is no error.
@@ -108,9 +141,10 @@ func (f Files) Read(ctx context.Context, path string, open func(*wire.Entry) io.
 
 // Write puts a file at path, making its parents, and replaces one that is there
 // only when it is whole. A zero mode keeps that one's, or is 0644; a zero time is now.
-func (f Files) Write(ctx context.Context, path string, mode fs.FileMode, modified time.Time, content io.Reader) error {
+// Extended attributes are names and values in turn.
+func (f Files) Write(ctx context.Context, path string, mode fs.FileMode, modified time.Time, content io.Reader, xattrs ...string) error {
 	return f.upload(ctx, path, func(upload *guest.Upload, buffer []byte) error {
-		if err := upload.WriteEntry(&wire.Entry{Name: ".", Mode: mode.Perm(), ModTime: nanoseconds(modified)}); err != nil {
+		if err := upload.WriteEntry(&wire.Entry{Name: ".", Mode: mode.Perm(), ModTime: nanoseconds(modified), Xattrs: xattrs}); err != nil {
 			return err
 		}
 		_, err := io.CopyBuffer(upload, source{content}, buffer)

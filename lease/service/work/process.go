@@ -42,8 +42,8 @@ type Spec struct {
 	Input string
 	// Hold pauses the command while its output goes unread, where otherwise the oldest is dropped.
 	Hold bool
-	// attended is set where Hold lasts only until the starter reads.
-	attended bool
+	// Attended is set where Hold lasts only until the starter reads.
+	Attended bool
 }
 
 // Process is a command of a lease, running or ended.
@@ -118,7 +118,7 @@ func (p *Process) launch(spec Spec) {
 	exec.Stdin = exec.Stdin || spec.Input != ""
 	p.label = label{
 		ID: p.ID, Fingerprint: p.fingerprint[:], StartedAt: p.StartedAt, Argv: clip(spec.Argv), User: spec.User, Timeout: spec.Timeout,
-		TTY: spec.TTY, Stdin: spec.Stdin, Hold: spec.Hold && !spec.attended, Input: int64(len(spec.Input)),
+		TTY: spec.TTY, Stdin: spec.Stdin, Hold: spec.Hold && !spec.Attended, Input: int64(len(spec.Input)),
 	}
 	exec.Label = p.label.encode()
 	done := s.lease.Busy()

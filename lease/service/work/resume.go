@@ -53,7 +53,7 @@ func (p *Process) announce(ctx context.Context, writer string) error {
 
 // Resume takes over the commands of a lease that an earlier service left.
 func Resume(live *service.Live) {
-	s := spaceOf(live)
+	s := SpaceOf(live)
 	// A guest that fails here has lost its channel, which ends the lease, or has only its own commands to lose.
 	numbers, _ := live.Guest().Commands(live.Context())
 	for _, number := range numbers {

@@ -19,7 +19,7 @@ type Result struct {
 // Run runs a command to its end, and keeps up to limit bytes of each of its two
 // streams. If ctx ends first the command runs on, and a repeat waits for it.
 func (s *Space) Run(ctx context.Context, spec Spec, limit int) (*Result, error) {
-	spec.Hold, spec.attended = true, true
+	spec.Hold, spec.Attended = true, true
 	p, err := s.Start(ctx, spec)
 	if err != nil {
 		return nil, err

@@ -17,10 +17,11 @@ func Open(ctx context.Context, svc *service.Service, lease string) (*Space, erro
 	if err != nil {
 		return nil, err
 	}
-	return spaceOf(live), nil
+	return SpaceOf(live), nil
 }
 
-func spaceOf(live *service.Live) *Space {
+// SpaceOf returns a lease's one Space.
+func SpaceOf(live *service.Live) *Space {
 	space, _ := live.Value(spaceKey{}, func() any { return NewSpace(live) }).(*Space)
 	return space
 }
@@ -79,6 +80,18 @@ func withReply(next http.Handler) http.Handler {
 		defer func() { reply.release() }()
 		next.ServeHTTP(reply, r.WithContext(context.WithValue(ctx, replyKey{}, reply)))
 	})
+}
+
+// Bind holds another front's request to the rules of these routes: it ends with its key, and
+// cannot stall much past its lease. Serve it with the context returned, and then call release.
+func Bind(ctx context.Context, w http.ResponseWriter, lease, key context.Context) (_ context.Context, release func()) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	reply := &reply{ResponseWriter: w, cancel: cancel}
+	reply.endWith(lease, key)
+	return ctx, func() {
+		reply.release()
+		cancel(nil)
+	}
 }
 
 func replyOf(ctx context.Context) *reply {

@@ -22,7 +22,7 @@ const (
 )
 
 func (s server) start(ctx context.Context, lease string, command *api.Command, hold bool) (*Process, error) {
-	spec, err := specOf(command, hold)
+	spec, err := SpecOf(command, hold)
 	if err != nil {
 		return nil, err
 	}
@@ -57,7 +57,7 @@ func describeProcess(p *Process) *api.Process {
 }
 
 func (s server) Run(ctx context.Context, request *api.RunRequest) (*api.RunResponse, error) {
-	spec, err := specOf(request.GetCommand(), false)
+	spec, err := SpecOf(request.GetCommand(), false)
 	if err != nil {
 		return nil, err
 	}
@@ -185,7 +185,7 @@ func (s server) Signal(ctx context.Context, request *api.SignalRequest) (*api.Si
 }
 
 func (s server) Resize(ctx context.Context, request *api.ResizeRequest) (*api.ResizeResponse, error) {
-	cols, rows, err := sizeOf(request.GetTerminal())
+	cols, rows, err := SizeOf(request.GetTerminal())
 	if err != nil {
 		return nil, err
 	}

@@ -86,14 +86,22 @@ func (x *exchange) transfer(run func(files Files, path string) error, parameters
 }
 
 func getFile(x *exchange) error {
-	return x.transfer(func(files Files, path string) error {
-		return files.Read(x.Context(), path, func(entry *wire.Entry) io.Writer {
-			x.w.Header().Set("Content-Length", strconv.FormatInt(entry.Size, 10))
-			x.w.Header().Set("Last-Modified", time.Unix(0, entry.ModTime).UTC().Format(http.TimeFormat))
-			_, _ = x.Write(nil)
-			return x
-		})
+	return x.transfer(func(files Files, path string) error { return files.Serve(x.w, x.Request, path) })
+}
+
+// Serve answers with a file's bytes. It returns an error only while nothing has been written.
+func (f Files) Serve(w http.ResponseWriter, r *http.Request, path string) error {
+	x := &exchange{w: w}
+	err := f.Read(r.Context(), path, func(entry *wire.Entry) io.Writer {
+		w.Header().Set("Content-Length", strconv.FormatInt(entry.Size, 10))
+		w.Header().Set("Last-Modified", time.Unix(0, entry.ModTime).UTC().Format(http.TimeFormat))
+		_, _ = x.Write(nil)
+		return x
 	})
+	if err != nil && x.replying {
+		panic(http.ErrAbortHandler)
+	}
+	return err
 }
 
 func putFile(x *exchange) error {

@@ -33,6 +33,7 @@ type Space struct {
 	outputs store
 	// buffered is what Runs in progress have collected.
 	buffered atomic.Int64
+	watches  atomic.Int64
 
 	mu        sync.Mutex
 	processes map[string]*Process
@@ -100,6 +101,14 @@ func (s *Space) explain(err error) error {
 	default:
 		return api.Errorf(api.ReasonGuestRefused, "the guest broke off: %v", err)
 	}
+}
+
+// Usage is what the lease's guest says that it uses.
+func (s *Space) Usage(ctx context.Context) (*wire.Usage, error) {
+	ctx, leave := s.enter(ctx)
+	defer leave()
+	usage, err := s.lease.Guest().Usage(ctx)
+	return usage, s.explain(err)
 }
 
 // Dial connects to a port of the lease's localhost. The context bounds only the

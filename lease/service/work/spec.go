@@ -47,8 +47,8 @@ func (s Spec) check() error {
 	return nil
 }
 
-// specOf reads a command as the API spells it.
-func specOf(c *api.Command, hold bool) (spec Spec, err error) {
+// SpecOf reads a command as the API spells it.
+func SpecOf(c *api.Command, hold bool) (spec Spec, err error) {
 	spec = Spec{
 		ID: c.GetId(), Input: c.GetInput(), Hold: hold,
 		Exec: wire.Exec{Argv: c.GetArgs(), User: c.GetUser(), Dir: c.GetDir(), Stdin: c.GetOpenStdin(), TTY: c.GetTerminal() != nil},
@@ -64,12 +64,13 @@ func specOf(c *api.Command, hold bool) (spec Spec, err error) {
 		return Spec{}, err
 	}
 	if spec.TTY {
-		spec.Cols, spec.Rows, err = sizeOf(c.GetTerminal())
+		spec.Cols, spec.Rows, err = SizeOf(c.GetTerminal())
 	}
 	return spec, err
 }
 
-func sizeOf(terminal *api.Terminal) (cols, rows uint16, err error) {
+// SizeOf reads a terminal's size as the API spells it.
+func SizeOf(terminal *api.Terminal) (cols, rows uint16, err error) {
 	if max(terminal.GetCols(), terminal.GetRows()) > math.MaxUint16 {
 		return 0, 0, api.Errorf(api.ReasonInvalid, "a terminal has at most %d columns and rows", math.MaxUint16)
 	}

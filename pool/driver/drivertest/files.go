@@ -2,12 +2,14 @@ package drivertest
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"io"
 	"io/fs"
 	"strings"
 	"syscall"
 	"testing/iotest"
+	"time"
 
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
@@ -77,6 +79,63 @@ var fileChecks = []check{
 			g.t.Errorf("removing a full folder gave %v", err)
 		}
 		g.must(files.Remove(g.ctx(), "/tmp/a", true))
+	}},
+	{"PrivilegedWriteBelongsToItsUserAndKeepsAttributes", func(g guest) {
+		files := g.Guest.Files("user")
+		files.Privileged, files.Xattrs = true, true
+		upload, err := files.Write(g.ctx(), "/etc/made/new")
+		g.must(err)
+		g.must(upload.WriteEntry(&wire.Entry{Name: ".", Xattrs: []string{"user.colour", "green"}}))
+		g.must(upload.Commit())
+		entry, err := files.Stat(g.ctx(), "/etc/made/new")
+		if err != nil || entry.Owner != "user" || !strings.Contains(strings.Join(entry.Xattrs, "="), "user.colour=green") {
+			g.t.Errorf("the file is %+v, %v", entry, err)
+		}
+		g.sh("rm -r /etc/made")
+	}},
+	{"WatchSeesEachChangeBelowAFolder", func(g guest) {
+		g.sh("mkdir -p /tmp/watched/old; echo >/tmp/watched/kept")
+		files := g.Guest.Files("")
+		// Each step waits for its change, and the last ends the watch.
+		steps := []struct {
+			act  func()
+			want wire.Change
+		}{
+			{nil, wire.Change{Kind: wire.Watching, Name: "."}},
+			{func() { g.sh("mkdir -p /tmp/watched/a/b; echo >/tmp/watched/a/b/c") }, wire.Change{Kind: wire.Created, Name: "a/b/c"}},
+			{func() { g.must(files.WriteFile(g.ctx(), "/tmp/watched/kept", 0, strings.NewReader("x"))) }, wire.Change{Kind: wire.Written, Name: "kept"}},
+			{func() { g.sh("mv /tmp/watched/old /tmp/watched/new") }, wire.Change{Kind: wire.Renamed, Name: "old"}},
+			{func() { g.sh("echo >/tmp/watched/new/f") }, wire.Change{Kind: wire.Created, Name: "new/f"}},
+			{func() { g.sh("chmod 600 /tmp/watched/kept") }, wire.Change{Kind: wire.Relabelled, Name: "kept"}},
+			{func() { g.sh("rm /tmp/watched/new/f") }, wire.Change{Kind: wire.Removed, Name: "new/f"}},
+			{func() { g.sh("mv /tmp/watched /tmp/gone; rm -r /tmp/gone") }, wire.Change{Kind: wire.Renamed, Name: "."}},
+		}
+		ctx, cancel := context.WithTimeout(g.ctx(), time.Minute)
+		defer cancel()
+		err := files.Watch(ctx, "/tmp/watched", true, func(change wire.Change) error {
+			if strings.Contains(change.Name, "upload") {
+				g.t.Errorf("a draft was reported: %+v", change)
+			}
+			if len(steps) > 0 && change == steps[0].want {
+				if steps = steps[1:]; len(steps) > 0 {
+					steps[0].act()
+				}
+			}
+			return nil
+		})
+		if err != nil || len(steps) > 0 {
+			g.t.Errorf("the watch ended with %v, before %+v", err, steps)
+		}
+	}},
+	{"UsageGrowsWithWork", func(g guest) {
+		before, err := g.Guest.Usage(g.ctx())
+		g.must(err)
+		g.sh("dd if=/dev/urandom of=/tmp/big bs=1M count=8 2>&1; i=0; while [ $i -lt 20000 ]; do i=$((i+1)); done")
+		after, err := g.Guest.Usage(g.ctx())
+		g.must(err)
+		if g.sh("rm /tmp/big"); after.CPU <= before.CPU || after.Disk < before.Disk+4<<20 {
+			g.t.Errorf("usage went from %+v to %+v", before, after)
+		}
 	}},
 	{"FileCallsHaveOnlyTheUsersRights", func(g guest) {
 		g.sh("echo secret >/root/secret; ln -s /proc/1/mem /tmp/mem; ln -s /../../run/skeleton/etc/hosts /tmp/out; ln -s /proc/1/root/run /tmp/door")

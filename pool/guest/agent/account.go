@@ -18,6 +18,8 @@ type account struct {
 	uid, gid int
 	groups   []uint32
 	home     string
+	// privileged gives root's rights to files.
+	privileged bool
 }
 
 // accountFor finds the user that a request names. The caller holds mu.
@@ -117,7 +119,7 @@ func confineThread(rootDir int, user account) error {
 		groups[i] = outer(int(gid))
 	}
 	var powers [2]unix.CapUserData
-	if user.uid == 0 {
+	if user.uid == 0 || user.privileged {
 		const files = 1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER | 1<<unix.CAP_FSETID
 		powers[0] = unix.CapUserData{Effective: files, Permitted: files}
 	}

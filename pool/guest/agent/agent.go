@@ -95,6 +95,8 @@ func (c *cell) dispatch(stream *wire.Stream) (wire.Message, error) {
 		return converse(frame, stream, c.fileOp)
 	case wire.TagDial:
 		return converse(frame, stream, c.dial)
+	case wire.TagMeasure:
+		return converse(frame, stream, c.measure)
 	case wire.TagSurvey:
 		return c.survey()
 	case wire.TagPrepare:

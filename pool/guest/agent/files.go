@@ -23,6 +23,10 @@ func (c *cell) fileOp(op *wire.FileOp, stream *wire.Stream) (reply wire.Message,
 	root, done := c.root, c.track(stream)
 	c.mu.Unlock()
 	defer done()
+	if op.Verb == wire.Home {
+		return &wire.Entry{Name: user.home}, nil
+	}
+	user.privileged = op.Privileged
 	err = root.as(user, c.config.WorkDir, func() (err error) {
 		reply, err = applyFileOp(op, stream)
 		return err
@@ -34,25 +38,27 @@ func (c *cell) fileOp(op *wire.FileOp, stream *wire.Stream) (reply wire.Message,
 func applyFileOp(op *wire.FileOp, stream *wire.Stream) (wire.Message, error) {
 	switch op.Verb {
 	case wire.Stat:
-		return describeAbsolute(op.Path)
+		return describeAbsolute(op.Path, op.Xattrs)
 	case wire.Mkdir:
 		if err := os.MkdirAll(op.Path, 0o755); err != nil {
 			return nil, err
 		}
-		return describeAbsolute(op.Path)
+		return describeAbsolute(op.Path, op.Xattrs)
 	case wire.Move:
 		if err := move(op.Path, op.To); err != nil {
 			return nil, err
 		}
-		return describeAbsolute(op.To)
+		return describeAbsolute(op.To, op.Xattrs)
 	case wire.Remove:
 		return &wire.Done{}, remove(op.Path, op.Recursive)
 	case wire.List:
-		return nil, list(op.Path, stream)
+		return nil, list(op.Path, op.Xattrs, stream)
 	case wire.Read, wire.Export:
 		return nil, sendTree(op, stream)
 	case wire.Write:
 		return &wire.Done{}, receiveTree(op.Path, stream)
+	case wire.Watch:
+		return nil, watch(op, stream)
 	default:
 		return nil, fmt.Errorf("unknown file verb %d", op.Verb)
 	}
@@ -78,7 +84,7 @@ func remove(path string, recursive bool) error {
 	return os.Remove(path)
 }
 
-func list(dir string, stream *wire.Stream) error {
+func list(dir string, withXattrs bool, stream *wire.Stream) error {
 	children, err := os.ReadDir(dir)
 	if err != nil {
 		return err
@@ -90,6 +96,9 @@ func list(dir string, stream *wire.Stream) error {
 			continue
 		} else if err != nil {
 			return err
+		}
+		if withXattrs {
+			entry.Xattrs = xattrs(dir + "/" + child.Name())
 		}
 		if err := (wire.TreeWriter{Stream: stream}).WriteEntry(owners.name(entry)); err != nil {
 			return err
@@ -114,7 +123,7 @@ func describe(path, name string) (*wire.Entry, *syscall.Stat_t, error) {
 	return entry, stat, nil
 }
 
-func describeAbsolute(path string) (wire.Message, error) {
+func describeAbsolute(path string, withXattrs bool) (wire.Message, error) {
 	absolute, err := filepath.Abs(path)
 	if err != nil {
 		return nil, err
@@ -122,6 +131,9 @@ func describeAbsolute(path string) (wire.Message, error) {
 	entry, _, err := describe(path, absolute)
 	if err != nil {
 		return nil, err
+	}
+	if withXattrs {
+		entry.Xattrs = xattrs(path)
 	}
 	return readOwners().name(entry), nil
 }

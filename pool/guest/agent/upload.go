@@ -10,11 +10,15 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
+
+// draftPrefix starts the name of a file that is on its way to replace another.
+const draftPrefix = ".warmpool-upload-"
 
 // receiver puts a tree from the host in place. It runs inside as, and never
 // writes to a file that it did not create.
@@ -64,7 +68,7 @@ func (r *receiver) place(target string, entry *wire.Entry) error {
 	} else if old.IsDir() {
 		return unix.EISDIR
 	}
-	draft := path.Join(path.Dir(target), ".warmpool-upload-"+strconv.Itoa(unix.Gettid()))
+	draft := path.Join(path.Dir(target), draftPrefix+strconv.Itoa(unix.Gettid()))
 	mode := fs.FileMode(0o644)
 	if old.Mode().IsRegular() {
 		mode = old.Mode().Perm()
@@ -111,7 +115,7 @@ func (r *receiver) create(target string, entry *wire.Entry, fallback fs.FileMode
 	}
 	defer closeAll(fd)
 	if _, err = r.tree.WriteTo(descriptor(fd)); err == nil {
-		err = stamp(target, entry)
+		err = errors.Join(setXattrs(fd, entry.Xattrs), stamp(target, entry))
 	}
 	if err != nil {
 		_ = unix.Unlink(target)
@@ -136,6 +140,19 @@ func (r *receiver) finishFolders() error {
 		}
 		if closeAll(fd); err != nil {
 			return fmt.Errorf("set the mode of %s: %w", target, err)
+		}
+	}
+	return nil
+}
+
+func setXattrs(fd int, pairs []string) error {
+	for pair := range slices.Chunk(pairs, 2) {
+		err := error(unix.EINVAL)
+		if strings.HasPrefix(pair[0], "user.") {
+			err = unix.Fsetxattr(fd, pair[0], []byte(pair[1]), 0)
+		}
+		if err != nil {
+			return fmt.Errorf("set the attribute %s: %w", pair[0], err)
 		}
 	}
 	return nil

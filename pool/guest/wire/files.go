@@ -27,6 +27,10 @@ const (
 	Write
 	// Export is Read of the whole root, with extended attributes and without other mounts.
 	Export
+	// Home answers with an Entry that only names the user's home.
+	Home
+	// Watch answers with a Change for each change in a folder or, when Recursive, below it.
+	Watch
 )
 
 // FileOp acts on the cell's files, with the rights of User. A relative path
@@ -35,6 +39,10 @@ type FileOp struct {
 	Verb           FileVerb
 	Path, To, User string
 	Recursive      bool
+	// Privileged gives the rights of the cell's root. User still owns what is made.
+	Privileged bool
+	// Xattrs has Stat, List, Mkdir and Move report extended attributes.
+	Xattrs bool
 }
 
 func (*FileOp) Tag() Tag { return TagFileOp }
@@ -44,6 +52,8 @@ func (m *FileOp) fields(c *codec) {
 	text(c, &m.To)
 	text(c, &m.User)
 	flag(c, &m.Recursive)
+	flag(c, &m.Privileged)
+	flag(c, &m.Xattrs)
 }
 
 // Entry describes one file. In a tree, Name is slash-separated and relative
@@ -59,7 +69,7 @@ type Entry struct {
 	Owner, Group string
 	// Link is a symlink's target or, for a regular file, the earlier entry that it is a hard link to.
 	Link string
-	// Xattrs holds names and values in turn.
+	// Xattrs holds names and values in turn. A regular file that is written may bring those named "user.*".
 	Xattrs []string
 }
 

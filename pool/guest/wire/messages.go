@@ -43,6 +43,9 @@ const (
 	TagCommand
 	TagResume
 	TagRelabel
+	TagChange
+	TagMeasure
+	TagUsage
 	tagLimit
 )
 

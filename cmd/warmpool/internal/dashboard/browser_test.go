@@ -19,7 +19,7 @@ import (
 	"github.com/warmpool/warmpool/proofs/receipt"
 )
 
-var credentialText = regexp.MustCompile(`wp[a-z]?_\w`)
+var credentialText = regexp.MustCompile(`(wp[a-z]|e2b)_\w`)
 
 const patiently = "2m"
 
@@ -55,8 +55,8 @@ func TestAKeyboardAloneSignsInAndGetsAround(t *testing.T) {
 	b.sees("Or paste a key")
 	b.fits("sign-in")
 	b.do(chromedp.KeyEvent("hunter2" + kb.Enter))
-	b.sees("a key starts with wp_")
-	b.do(chromedp.KeyEvent("wp_WRONG" + kb.Enter))
+	b.sees("a key starts with e2b_")
+	b.do(chromedp.KeyEvent("e2b_WRONG" + kb.Enter))
 	b.sees("key is not known here")
 	b.fits("key-refused")
 	b.do(chromedp.KeyEvent(` WARMPOOL_KEY="` + tenant.Key + `" ` + kb.Enter))

@@ -140,8 +140,8 @@ function showFailure(error) {
 /** @param {string} credential A key, or a link's ticket. */
 async function signIn(credential) {
   // People paste a key with its quotes, or the name of its variable.
-  const found = /wp[a-z]?_[\w.-]+/.exec(credential)?.[0];
-  if (!found) throw new Refusal("that is not a key: a key starts with wp_");
+  const found = /(?:wp[a-z]|e2b)_[\w.-]+/.exec(credential)?.[0];
+  if (!found) throw new Refusal("that is not a key: a key starts with e2b_");
   localStorage.setItem(passItem, (await call("POST", "pass", found)).response.pass);
 }
 

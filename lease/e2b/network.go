@@ -1,0 +1,65 @@
+package e2b
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"slices"
+
+	"github.com/warmpool/warmpool/lease/api"
+)
+
+type network struct {
+	AllowOut, DenyOut []string
+	Internet          *bool `json:"allow_internet_access"`
+	// AllowPublicTraffic changes nothing, since no port is ever public.
+	AllowPublicTraffic bool
+	EgressProxy, Rules map[string]any
+	MaskRequestHost    string
+}
+
+// UnmarshalJSON refuses a field that it does not know, which may be a restriction.
+func (n *network) UnmarshalJSON(text []byte) error {
+	type fields network
+	decoder := json.NewDecoder(bytes.NewReader(text))
+	decoder.DisallowUnknownFields()
+	return decoder.Decode((*fields)(n))
+}
+
+func everything(address string) bool { return address == "0.0.0.0/0" || address == "::/0" }
+
+// policy is nil where the template's is left as it is.
+func (n network) policy() (*api.EgressPolicy, error) {
+	if len(n.EgressProxy)+len(n.Rules)+len(n.MaskRequestHost) > 0 {
+		return nil, unsupported("network.rules, egressProxy or maskRequestHost (a template's egress and secrets do that)")
+	}
+	denied := n.Internet != nil && !*n.Internet || slices.ContainsFunc(n.DenyOut, everything)
+	switch {
+	case len(n.DenyOut) > 0 && !denied:
+		return nil, unsupported(fmt.Sprintf("denying %.64q alone: deny 0.0.0.0/0, and list host names in allowOut", n.DenyOut[0]))
+	case slices.ContainsFunc(n.AllowOut, everything), len(n.AllowOut) == 0 && !denied:
+		return nil, nil
+	}
+	policy := &api.EgressPolicy{}
+	for _, host := range n.AllowOut {
+		policy.Allow = append(policy.Allow, &api.EgressRule{Host: host})
+	}
+	return policy, nil
+}
+
+func (f front) setNetwork(w http.ResponseWriter, r *http.Request) error {
+	var asked network
+	if err := decode(w, r, &asked); err != nil {
+		return err
+	}
+	policy, err := asked.policy()
+	if err != nil {
+		return err
+	}
+	if policy == nil {
+		return api.Errorf(api.ReasonPolicyWidened, "a sandbox's network can only be narrowed: list the hosts to keep in allowOut, or deny 0.0.0.0/0")
+	}
+	_, err = f.svc.TightenEgress(r.Context(), &api.TightenEgressRequest{Lease: r.PathValue("id"), Allow: policy.GetAllow()})
+	return done(w, err)
+}
