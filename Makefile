@@ -7,7 +7,7 @@ SHELL := /bin/bash
 MAKEFLAGS += --no-print-directory
 
 TOOLS := $(CURDIR)/.tools
-export PATH := $(TOOLS)/go/bin:$(TOOLS)/bin:$(PATH):/usr/sbin:/sbin
+export PATH := $(TOOLS)/go/bin:$(TOOLS)/bin:$(TOOLS)/node_modules/.bin:$(PATH):/usr/sbin:/sbin
 unexport GOROOT
 
 GOLANGCI_LINT := github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
@@ -58,6 +58,7 @@ dist: build ## Write a .deb and a tarball to dist/
 test: guests ## Run every test, with the race detector
 	@.make/install-packages test
 	@.make/install-runsc $(TOOLS)/bin
+	@.make/install-libraries $(TOOLS)
 	go test $(TESTFLAGS) $$(go list ./... | grep -Ev '$(ROOT_TESTS)')
 	go test $(TESTFLAGS) -exec $(CURDIR)/.make/as-root $$(go list ./... | grep -E '$(ROOT_TESTS)')
 
@@ -68,6 +69,7 @@ bench: guests ## Measure every driver, level and interface beside the peers; ARG
 	@.make/install-packages test
 	@.make/install-packages bench
 	@.make/install-runsc $(TOOLS)/bin
+	@.make/install-libraries $(TOOLS)
 	go test -exec $(CURDIR)/.make/as-root ./bench/suite -run '^$$' -bench . -benchtime 1x -timeout 0 $(ARGS)
 
 faults: guests ## Run the long fault campaign on three nodes; FAULTS=550 and SEED=1 unless set
@@ -79,13 +81,16 @@ test-deploy: guests dist ## Check the package, the unit, the image and the manif
 	@.make/install-runsc $(TOOLS)/bin
 	@for check in $(DEPLOY_CHECKS); do echo "==> $$check" >&2; deploy/checks/$$check; done
 
-lint: toolchain ## Run go vet, a macOS build, golangci-lint, tsc and shellcheck
+lint: toolchain ## Run go vet, a macOS build, golangci-lint, tsc, mypy and shellcheck
 	@.make/install-packages lint
+	@.make/install-libraries $(TOOLS)
 	@.make/install-tools $(TOOLS)/bin $(GOLANGCI_LINT)
 	go vet ./...
 	GOOS=darwin GOARCH=arm64 go build -o /dev/null ./cmd/warmpool
 	golangci-lint run ./...
 	tsc -p cmd/warmpool/internal/dashboard
+	tsc -p .make
+	$(TOOLS)/python/bin/mypy --strict --follow-untyped-imports --cache-dir $(TOOLS)/mypy $$(find * -name '*.py')
 	shellcheck -x $$(grep -rlE '^#!.*sh$$' .ci .make deploy)
 
 generate: toolchain ## Generate the API's code from its .proto files

@@ -15,6 +15,7 @@ import (
 
 	"github.com/warmpool/warmpool/bench"
 	"github.com/warmpool/warmpool/pool/driver"
+	"github.com/warmpool/warmpool/pool/template/image"
 	"github.com/warmpool/warmpool/pool/template/image/imagetest"
 )
 
@@ -55,12 +56,13 @@ func BenchmarkLatency(b *testing.B) {
 	b.Run("trivial", func(b *testing.B) {
 		eachDriver(b, func(b *testing.B, name string) {
 			eachLevel(b, name, func(b *testing.B, level driver.Level) {
-				var s *service
+				byImage := map[string]*service{}
 				for _, through := range interfaces {
 					b.Run(through.name, func(row *testing.B) {
-						if s == nil {
-							s = serve(b, pool{driver: name, level: level, min: 8, max: 12})
+						if byImage[through.image] == nil {
+							byImage[through.image] = serve(b, pool{driver: name, level: level, image: through.image, min: 8, max: 12})
 						}
+						s := byImage[through.image]
 						offer(row, through.cycle(s, trivial), s.max, s.settle)
 					})
 				}
@@ -79,12 +81,26 @@ func BenchmarkLatency(b *testing.B) {
 }
 
 var interfaces = []struct {
-	name  string
-	cycle func(*service, []string) bench.Cycle
+	name, image string
+	cycle       func(*service, []string) bench.Cycle
 }{
-	{"go", (*service).library},
-	{"http", (*service).plainHTTP},
-	{"cli", (*service).commandLine},
+	{"go", image.Busybox, (*service).library},
+	{"http", image.Busybox, (*service).plainHTTP},
+	{"cli", image.Busybox, (*service).commandLine},
+	// E2B's SDKs run every command in a login shell, so this is the row to compare theirs with.
+	{"go-login", image.E2BBase, func(s *service, command []string) bench.Cycle {
+		return s.library([]string{"/bin/bash", "-l", "-c", strings.Join(command, " ")})
+	}},
+	{"e2b-python", image.E2BBase, func(s *service, command []string) bench.Cycle { return s.sdk(command, *python, "peers/e2b_sdk.py") }},
+	{"e2b-js", image.E2BBase, func(s *service, command []string) bench.Cycle {
+		return s.sdk(command, "../../.make/run-typescript", "peers/e2b_sdk.mts")
+	}},
+}
+
+// sdk leases through a program that uses one of E2B's SDKs.
+func (s *service) sdk(command []string, interpreter, file string) bench.Cycle {
+	env := []string{"E2B_API_URL=" + s.url, "E2B_SANDBOX_URL=" + s.url, "E2B_DOMAIN=localhost", "E2B_API_KEY=" + s.keys[0], "no_proxy=*"}
+	return script(s.b, env, interpreter, file, s.request().Subject, strings.Join(command, " "))
 }
 
 // plainHTTP makes the three JSON calls that curl would, on a kept-alive connection.
