@@ -57,7 +57,7 @@ func (s *Service) matchToken(leases []*api.Lease, matches func(token string) boo
 	keys := s.config.Tenants.ValidKeys()
 	for _, lease := range leases {
 		for _, keyID := range keys[lease.GetContract().GetTenant()] {
-			if token := s.token(lease.GetId(), keyID); matches(token) {
+			if token := s.token(lease.GetId(), keyID); lease.GetState() == api.StateActive && matches(token) {
 				return lease.GetId(), token
 			}
 		}

@@ -55,7 +55,7 @@ def files(box: Sandbox) -> None:
     assert (info.owner, info.size, info.metadata) == ("user", 1, {"by": "me"}), info
     box.commands.run("ln -s deep work/link")
     listed = [(e.path.removeprefix("/home/user/work/"), e.type) for e in box.files.list("~/work", depth=2)]
-    assert listed == [("deep", FileType.DIR), (name, FileType.FILE), ("link", FileType.DIR)], listed
+    assert listed == [("deep", FileType.DIR), (name, FileType.FILE), ("link", FileType.SYMLINK)], listed
 
     box.files.rename(f"work/{name}", "moved")
     link = box.download_url("moved", use_signature_expiration=600)
