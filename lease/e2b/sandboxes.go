@@ -53,6 +53,9 @@ type info struct {
 	MemoryMB   uint64            `json:"memoryMB"`
 	DiskSizeMB uint64            `json:"diskSizeMB"`
 	Metadata   map[string]string `json:"metadata,omitempty"`
+	// These are about pausing, and always null. Python fails without them.
+	PausedRetentionSeconds *int       `json:"pausedRetentionSeconds"`
+	ExpiresAt              *time.Time `json:"expiresAt"`
 }
 
 func infoOf(lease *api.Lease) info {

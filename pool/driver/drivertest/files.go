@@ -130,7 +130,7 @@ var fileChecks = []check{
 	{"UsageGrowsWithWork", func(g guest) {
 		before, err := g.Guest.Usage(g.ctx())
 		g.must(err)
-		g.sh("dd if=/dev/urandom of=/tmp/big bs=1M count=8 2>&1; i=0; while [ $i -lt 20000 ]; do i=$((i+1)); done")
+		g.sh("dd if=/dev/urandom of=/tmp/big bs=1M count=8 2>&1; i=0; while [ $i -lt 40000 ]; do i=$((i+1)); done")
 		after, err := g.Guest.Usage(g.ctx())
 		g.must(err)
 		if g.sh("rm /tmp/big"); after.CPU <= before.CPU || after.Disk < before.Disk+4<<20 {

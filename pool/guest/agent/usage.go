@@ -12,7 +12,7 @@ import (
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
-// measure adds up the cell's processes, since under an OCI runtime the kernel's totals are the host's.
+// measure adds up processes, since under an OCI runtime the kernel's totals are the host's.
 func (c *cell) measure(_ *wire.Measure, stream *wire.Stream) (wire.Message, error) {
 	c.mu.Lock()
 	if c.root == nil {
@@ -23,28 +23,32 @@ func (c *cell) measure(_ *wire.Measure, stream *wire.Stream) (wire.Message, erro
 	c.mu.Unlock()
 	defer done()
 	var usage wire.Usage
-	return &usage, root.as(account{}, "/", func() error {
-		var ended unix.Rusage
+	// The agent's own /proc also shows the helper that reaps commands, and so has the time of those that ended.
+	err := eachProcess("stat", 15, func(stat []int64) {
+		usage.CPU += time.Duration(stat[11]+stat[12]+stat[13]+stat[14]) * 10 * time.Millisecond
+	})
+	return &usage, errors.Join(err, root.as(account{}, "/", func() error {
 		var disk unix.Statfs_t
-		processes, err := os.ReadDir("/proc")
-		if err := errors.Join(err, unix.Getrusage(unix.RUSAGE_CHILDREN, &ended), unix.Statfs("/", &disk)); err != nil {
+		if err := unix.Statfs("/", &disk); err != nil {
 			return err
 		}
-		usage.CPU, usage.Disk = time.Duration(ended.Utime.Nano()+ended.Stime.Nano()), int64(disk.Blocks-disk.Bfree)*disk.Bsize
-		for _, process := range processes {
-			if _, err := strconv.Atoi(process.Name()); err != nil {
-				continue
-			}
-			// Its own time and that of the children it has reaped, in hundredths of a second.
-			if stat := numbersOf("/proc/" + process.Name() + "/stat"); len(stat) > 14 {
-				usage.CPU += time.Duration(stat[11]+stat[12]+stat[13]+stat[14]) * 10 * time.Millisecond
-			}
-			if pages := numbersOf("/proc/" + process.Name() + "/statm"); len(pages) > 2 {
-				usage.Memory += (pages[1] - pages[2]) * int64(os.Getpagesize())
-			}
+		usage.Disk = int64(disk.Blocks-disk.Bfree) * disk.Bsize
+		return eachProcess("statm", 3, func(pages []int64) { usage.Memory += (pages[1] - pages[2]) * int64(os.Getpagesize()) })
+	}))
+}
+
+// eachProcess gives visit the numbers in one file of each process, where there are at least count.
+func eachProcess(file string, count int, visit func([]int64)) error {
+	processes, err := os.ReadDir("/proc")
+	for _, process := range processes {
+		if _, err := strconv.Atoi(process.Name()); err != nil {
+			continue
 		}
-		return nil
-	})
+		if numbers := numbersOf("/proc/" + process.Name() + "/" + file); len(numbers) >= count {
+			visit(numbers)
+		}
+	}
+	return err
 }
 
 // numbersOf reads the fields that follow a process's name, if the file has one. It gives none for a process that has gone.
