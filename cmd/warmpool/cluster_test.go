@@ -48,7 +48,7 @@ func TestThreeServicesOnOneRedisAreOnePool(t *testing.T) {
 
 	cedar.job.end(syscall.SIGKILL)
 	defer cedar.ok(t, "sweep")
-	eventually(t, "the lease is lost", func() bool { return strings.Contains(tenant.ok(t, "leases", "--state", "ended"), doomed) })
+	eventually(t, "the lease is lost", func() bool { return tenant.run(t, "receipt", doomed).status == 0 })
 	tenant.write(t, "receipt.json", tenant.ok(t, "receipt", doomed, "--signed"))
 	wantAll(t, tenant.ok(t, "verify", "receipt.json"), "valid", "unknown")
 

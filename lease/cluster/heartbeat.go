@@ -112,9 +112,12 @@ func (c *Cluster) judge(ctx context.Context, p *peer, m store.Member, fit bool) 
 	if !m.Lost {
 		id, _ := c.tell(ctx, p, pingPath, nil)
 		p.mu.Lock()
-		p.mute = id != p.id
+		if p.mute = id != p.id; !p.mute {
+			p.answered = time.Now()
+		}
+		silent := min(m.Silent, time.Since(p.answered))
 		p.mu.Unlock()
-		if id == p.id || m.Silent < c.config.LostAfter || !fit {
+		if silent < c.config.LostAfter || !fit {
 			return nil
 		}
 	}

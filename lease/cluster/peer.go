@@ -61,6 +61,8 @@ type peer struct {
 	// mute is whether it is late and its link failed when last tried.
 	mute         bool
 	shunnedUntil time.Time
+	// answered is when its link last worked while it was late.
+	answered time.Time
 }
 
 func (c *Cluster) newPeer(id, address string) *peer {
