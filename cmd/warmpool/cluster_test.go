@@ -50,7 +50,7 @@ func TestThreeServicesOnOneRedisAreOnePool(t *testing.T) {
 	defer cedar.ok(t, "sweep")
 	eventually(t, "the lease is lost", func() bool { return tenant.run(t, "receipt", doomed).status == 0 })
 	tenant.write(t, "receipt.json", tenant.ok(t, "receipt", doomed, "--signed"))
-	wantAll(t, tenant.ok(t, "verify", "receipt.json"), "valid", "unknown")
+	wantAll(t, tenant.ok(t, "verify", "receipt.json", "--key", filepath.Join(nodes[1].state, "receipt.key.pub")), "valid", "unknown")
 
 	admin, err := os.ReadFile(filepath.Join(ash.state, "admin.key"))
 	must(t, err)
