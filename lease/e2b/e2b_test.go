@@ -48,7 +48,10 @@ func (c caller) expect(route, body string, status int, words string) string {
 	for name, value := range c.header {
 		request.Header.Set(name, value)
 	}
-	response := must(http.DefaultClient.Do(request))
+	response, err := http.DefaultClient.Do(request)
+	if err != nil {
+		c.Fatal(err)
+	}
 	defer response.Body.Close()
 	text := string(must(io.ReadAll(response.Body)))
 	if response.StatusCode != status || !strings.Contains(text, words) {

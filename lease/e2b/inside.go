@@ -54,7 +54,7 @@ func (f front) inside(next handler) handler {
 			live, err = f.svc.Live(ctx, r.Header.Get(sandboxHeader))
 		}
 		if err == nil {
-			ctx, release := work.Bind(ctx, w, live.Context(), f.svc.Key(ctx))
+			ctx, release := work.Bind(ctx, live.Context(), f.svc.Key(ctx), w)
 			defer release()
 			s := &sandbox{live: live, space: work.SpaceOf(live)}
 			if s.user, _, _ = r.BasicAuth(); r.URL.Path == "/files" {

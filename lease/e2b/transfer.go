@@ -73,7 +73,7 @@ func eachFile(r *http.Request, put func(name string, content io.Reader) error) (
 	for first := true; ; first = false {
 		part, err := form.NextPart()
 		switch {
-		case err == io.EOF: //nolint:errorlint // Only the bare value is the form's end.
+		case err == io.EOF: // Only the bare value is the form's end.
 			return nil
 		case err != nil:
 			return invalid("the form broke off: %v", err)

@@ -84,7 +84,7 @@ func withReply(next http.Handler) http.Handler {
 
 // Bind holds another front's request to the rules of these routes: it ends with its key, and
 // cannot stall much past its lease. Serve it with the context returned, and then call release.
-func Bind(ctx context.Context, w http.ResponseWriter, lease, key context.Context) (_ context.Context, release func()) {
+func Bind(ctx, lease, key context.Context, w http.ResponseWriter) (_ context.Context, release func()) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	reply := &reply{ResponseWriter: w, cancel: cancel}
 	reply.endWith(lease, key)
