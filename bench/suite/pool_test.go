@@ -14,6 +14,7 @@ import (
 	"github.com/warmpool/warmpool/bench"
 	"github.com/warmpool/warmpool/bench/arrivals"
 	"github.com/warmpool/warmpool/lease"
+	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/pool/driver"
 )
 
@@ -126,4 +127,28 @@ func BenchmarkResidue(b *testing.B) {
 		b.Logf("before and after: %+v, %+v", before, after)
 	}
 	figure(b, "clean-cycles", float64(r.Arrivals-r.Errors))
+}
+
+// BenchmarkContract compares warm acquire without and with quotas, egress rules, secrets, labels and lifetimes.
+func BenchmarkContract(b *testing.B) {
+	const rules = `, egress: [pypi.org, "*.example.org", {host: api.example.com, methods: [GET], paths: [/v1], max_upload: 1MiB}]`
+	for _, more := range []string{"", rules} {
+		b.Run(map[string]string{"": "bare", rules: "full"}[more], func(b *testing.B) {
+			s := serve(b, pool{driver: "container", level: driver.LevelEnv, min: 4, max: 8, more: more})
+			request, client := s.request(), s.tenants[0]
+			if more != "" {
+				limited, err := s.operator.Operator.CreateTenant(b.Context(), &api.CreateTenantRequest{Name: "limited", MaxLeases: 100, Rate: 1000})
+				must(b, err)
+				client = s.client(limited.GetKey())
+				request.RunID, request.Labels = "run-1", map[string]string{"team": "agents"}
+				request.IdleTimeout, request.Authority = time.Minute, time.Minute
+				request.Secrets = []*lease.Secret{{Name: "api", Host: "api.example.com", Value: "not-a-real-token"}}
+			}
+			cycle := bench.Leasing(request, trivial, client)
+			s.capacity(cycle, time.Second)
+			r := sound(b, bench.Run(b.Context(), "", bench.Poisson(25, int(25*rowTime.Seconds()), 0, *seed), cycle))
+			figure(b, "acquire-p50-ms", r.Acquire.P50)
+			figure(b, "acquire-p95-ms", r.Acquire.P95)
+		})
+	}
 }
