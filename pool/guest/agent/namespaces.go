@@ -14,30 +14,31 @@ import (
 
 // replaceScope makes the user and UTS namespaces. Keyrings belong to the first.
 func (c *cell) replaceScope(hostname string) error {
+	next := &scope{env: c.config.Env, userNS: -1, utsNS: -1}
+	flags, shared := uintptr(unix.CLONE_NEWUTS), c.host.joinsUserNamespaces()
+	if shared {
+		flags |= unix.CLONE_NEWUSER
+	}
+	// The child waits, since the files of one that has ended belong to the host's root.
 	var s spawn.Script
-	flags, shared := uintptr(unix.CLONE_FILES|unix.CLONE_NEWUTS), c.host.joinsUserNamespaces()
-	uts := s.Open("/proc/self/ns/uts", unix.O_RDONLY)
-	var user spawn.Ref
-	if shared {
-		flags, user = flags|unix.CLONE_NEWUSER, s.Open("/proc/self/ns/user", unix.O_RDONLY)
+	s.Pause(func(pid int) (err error) {
+		namespaces := "/proc/" + strconv.Itoa(pid) + "/ns/"
+		if next.utsNS, err = unix.Open(namespaces+"uts", unix.O_RDONLY|unix.O_CLOEXEC, 0); err != nil || !shared {
+			return err
+		}
+		next.userNS, err = unix.Open(namespaces+"user", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+		return errors.Join(err, mapIDs(pid))
+	})
+	if err := s.Run(flags); err != nil {
+		closeAll(next.userNS, next.utsNS)
+		return fmt.Errorf("make the cell's user namespace: %w", err)
 	}
-	pid, err := s.Start(flags)
-	if err != nil {
-		return err
-	}
-	next := &scope{env: c.config.Env, userNS: -1}
-	next.utsNS, _ = s.Result(uts)
-	if shared {
-		next.userNS, _ = s.Result(user)
-		err = mapIDs(pid) // A zombie still has its namespace.
-	}
-	s.Wait()
 	if old := c.scope; old != nil {
 		next.inheritedKeys = len(keyOwners().seen) > 0
 		closeAll(old.userNS, old.utsNS)
 	}
 	c.scope = next
-	return errors.Join(err, c.rename(hostname))
+	return c.rename(hostname)
 }
 
 // mapIDs gives a child's new user namespace the cell's IDs, which only its parent may.
