@@ -82,12 +82,14 @@ linters:
           list-mode: lax
           files:
             - "${base-path}/pool/guest/agent/**"
+            - "${base-path}/pool/guest/drill/**"
             - "${base-path}/pool/guest/wire/**"
             - "${base-path}/pool/spawn/**"
             - "${base-path}/cmd/warmpool-agent/**"
             - "!$test"
           allow:
             - github.com/warmpool/warmpool/pool/guest/agent
+            - github.com/warmpool/warmpool/pool/guest/drill
             - github.com/warmpool/warmpool/pool/guest/wire
             - github.com/warmpool/warmpool/pool/spawn
           deny:
@@ -122,7 +124,7 @@ linters:
     warn-unused: false
     presets: [std-error-handling]
     rules:
-      - { path: _test\.go$, linters: [gocognit, noctx, unparam] }
+      - { path: _test\.go$, linters: [errchkjson, gocognit, noctx, unparam] }
       # Each message's Tag only implements Message.
       - { path: ^pool/guest/wire/, linters: [revive], text: 'method \w+\.Tag should have comment' }
 

@@ -93,7 +93,7 @@ type plane struct {
 
 // start keeps spare instances ready beside live. Redis syncs once a second, as the embedded store does.
 func start(b *testing.B, kind string, live, spare int) *plane {
-	ctx, dir, log, p := b.Context(), b.TempDir(), slog.New(slog.NewTextHandler(io.Discard, nil)), &plane{}
+	ctx, dir, log, p := b.Context(), b.TempDir(), slog.New(slog.DiscardHandler), &plane{}
 	metrics, tried := prometheus.NewRegistry(), make(chan struct{})
 	close(tried)
 	templates := map[string]*service.Template{api.DefaultTemplate: {Tried: tried}}

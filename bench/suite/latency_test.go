@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"net/http"
 	"os/exec"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -142,7 +143,7 @@ func (s *service) commandLine(command []string) bench.Cycle {
 		arguments = append(arguments, "--subject", subject)
 	}
 	return program(func(ctx context.Context, _ int) *exec.Cmd {
-		cmd := exec.CommandContext(ctx, *binary, append(append(arguments[:len(arguments):len(arguments)], "--"), command...)...)
+		cmd := exec.CommandContext(ctx, *binary, slices.Concat(arguments, []string{"--"}, command)...)
 		cmd.Env = []string{"WARMPOOL_URL=" + s.url, "WARMPOOL_KEY=" + s.keys[0]}
 		return cmd
 	})

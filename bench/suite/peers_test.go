@@ -119,7 +119,7 @@ func llmSandbox(b *testing.B, command []string) bench.Cycle {
 // "acquired", then "ran", then "done" or an error.
 func script(b *testing.B, env []string, argv ...string) bench.Cycle {
 	b.Helper()
-	cmd := exec.Command(argv[0], argv[1:]...) //nolint:noctx // It ends with its input.
+	cmd := exec.Command(argv[0], argv[1:]...) // It ends with its input.
 	cmd.Env, cmd.Stderr = append(os.Environ(), env...), os.Stderr
 	stdin, inErr := cmd.StdinPipe()
 	stdout, outErr := cmd.StdoutPipe()

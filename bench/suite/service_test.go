@@ -96,7 +96,7 @@ func serve(b *testing.B, p pool) *service {
 		p.image, p.driver, p.level, p.min, p.max, p.more), 0o600))
 	log, err := os.Create(config + ".log")
 	must(b, err)
-	cmd := exec.Command(*binary, "serve", "--config", config, "--listen", "127.0.0.1:0") //nolint:noctx // It is ended by a signal.
+	cmd := exec.Command(*binary, "serve", "--config", config, "--listen", "127.0.0.1:0") // It is ended by a signal.
 	cmd.Env, cmd.Stderr = append(os.Environ(), "WARMPOOL_STATE_DIR="+s.stateDir), log
 	must(b, cmd.Start())
 	s.pid = cmd.Process.Pid

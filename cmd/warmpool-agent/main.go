@@ -13,7 +13,7 @@ import (
 )
 
 // The agent changes threads for good and lets them die, which the first one cannot.
-func init() { runtime.LockOSThread() }
+func init() { runtime.LockOSThread() } //nolint:gochecknoinits // Only here is it sure to be the first thread.
 
 func main() {
 	if len(os.Args) > 1 && os.Args[1] == drill.Command {

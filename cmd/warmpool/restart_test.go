@@ -40,7 +40,8 @@ type restartable struct {
 func newRestartable(t *testing.T, config string, flags ...string) *restartable {
 	flags = append(flags, "--driver", cmp.Or(os.Getenv("WARMPOOL_TEST_DRIVER"), "qemu-emulated"))
 	s := &restartable{service: newUser(t).serve(t, config, flags...), t: t, config: config}
-	s.flags = append(flags, "--listen", strings.TrimPrefix(s.url, "http://"))
+	s.flags = flags
+	s.flags = append(s.flags, "--listen", strings.TrimPrefix(s.url, "http://"))
 	return s
 }
 

@@ -37,7 +37,7 @@ import (
 // PathPrefix is where the service mounts Handler.
 const PathPrefix = "/oidc/"
 
-// IssuerKeyFile, in the state folder, signs identity tokens.
+// IssuerKeyFile signs identity tokens. It is in the state folder.
 const IssuerKeyFile = "oidc.key"
 
 // Resolver looks names up for the host. *net.Resolver is one.

@@ -196,7 +196,7 @@ func TestHowAResponseArrivesTellsNothingOfASecret(t *testing.T) {
 	defer close(proceed)
 	var early []string
 	for _, guess := range []string{"right", "wrong"} {
-		response := r.send(r.tunnel("api.test:80"), "GET /?"+guess+" HTTP/1.1\r\nHost: api.test\r\n\r\n")
+		response := r.send(r.tunnel("api.test:80"), "GET /?"+guess+" HTTP/1.1\r\nHost: api.test\r\n\r\n") //nolint:bodyclose // The tunnel ends with the test.
 		first := make([]byte, 100)
 		n, err := response.Body.Read(first)
 		r.must(err)

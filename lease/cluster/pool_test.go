@@ -244,7 +244,7 @@ func (p trio) signatures(t *testing.T) {
 	check(t, json.Unmarshal([]byte(shell(t, l, `wget -qO- --header "Authorization: Bearer $WARMPOOL_IDENTITY_TOKEN" $WARMPOOL_IDENTITY_URL`)), &issued))
 	must(oidc.NewRemoteKeySet(ctx, p.c.URL+"/oidc/jwks").VerifySignature(ctx, issued.Token))
 	active := func() bool {
-		response := must(http.PostForm(p.c.URL+"/oidc/introspect", url.Values{"token": {issued.Token}}))
+		response := must(http.PostForm(p.c.URL+"/oidc/introspect", url.Values{"token": {issued.Token}})) //nolint:bodyclose // Closed below.
 		defer response.Body.Close()
 		return strings.Contains(string(must(io.ReadAll(response.Body))), `"active":true`)
 	}

@@ -103,7 +103,8 @@ func (s *Service) adopt(ctx context.Context, b bequest, instance *template.Insta
 	})
 	ctx, _ = s.config.Tracer.Start(ctx, "adopted lease", trace.WithNewRoot()) //nolint:spancheck // The lease's end ends it.
 	l := newLive(ctx, s, lease.GetId(), claim)
-	l.record, l.limits, l.env, l.revokedAt, l.adopted = b.Record, m.Limits, m.Env, m.RevokedAt, append(m.Adopted, now.UTC())
+	l.record, l.limits, l.env, l.revokedAt, l.adopted = b.Record, m.Limits, m.Env, m.RevokedAt, m.Adopted
+	l.adopted = append(l.adopted, now.UTC())
 	l.acquired, l.expires, l.lastActive = lease.GetAcquiredAt().AsTime(), lease.GetExpiresAt().AsTime(), now
 	l.freeQuota = s.config.Tenants.Readmit(contract.GetTenant())
 	if lease.GetState() == api.StateEnding {

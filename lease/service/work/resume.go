@@ -32,7 +32,7 @@ type label struct {
 }
 
 func (l label) encode() []byte {
-	text, _ := json.Marshal(l) // It holds nothing that can fail.
+	text, _ := json.Marshal(l) //nolint:errchkjson // It holds nothing that can fail.
 	return text
 }
 
