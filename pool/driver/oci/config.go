@@ -1,6 +1,7 @@
 package oci
 
 import (
+	"errors"
 	"slices"
 	"strconv"
 
@@ -25,8 +26,9 @@ var alsoDenied = []string{
 }
 
 func (d *Driver) config(spec driver.Spec, agentID int) (*specs.Spec, error) {
-	var files unix.Rlimit
-	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files); err != nil {
+	// A hard limit cannot be raised from inside a user namespace.
+	var files, core unix.Rlimit
+	if err := errors.Join(unix.Getrlimit(unix.RLIMIT_NOFILE, &files), unix.Getrlimit(unix.RLIMIT_CORE, &core)); err != nil {
 		return nil, err
 	}
 	files.Max = min(files.Max, 1<<20)
@@ -40,7 +42,7 @@ func (d *Driver) config(spec driver.Spec, agentID int) (*specs.Spec, error) {
 			Rlimits: []specs.POSIXRlimit{
 				{Type: "RLIMIT_NOFILE", Soft: files.Max, Hard: files.Max},
 				// Too small for a core file, and the one value at which a crash does not run the host's core handler.
-				{Type: "RLIMIT_CORE", Soft: 1, Hard: 1},
+				{Type: "RLIMIT_CORE", Soft: min(core.Max, 1), Hard: min(core.Max, 1)},
 			},
 		},
 		// No part of /proc is masked, or the cell could not mount its own; the user namespace guards it.

@@ -120,5 +120,9 @@ func announce(stateDir, url string) (withdraw func() error, err error) {
 // forbidCoreDumps keeps secrets and guests' memory off the disk, for this process and all that it
 // starts. A dump that is piped to a collector ignores the limit, and obeys the filter.
 func forbidCoreDumps() error {
-	return errors.Join(unix.Setrlimit(unix.RLIMIT_CORE, &unix.Rlimit{}), os.WriteFile("/proc/self/coredump_filter", []byte("0"), 0))
+	var limit unix.Rlimit
+	err := unix.Getrlimit(unix.RLIMIT_CORE, &limit)
+	// One byte holds no dump, and a container needs that very value.
+	limit = unix.Rlimit{Max: min(limit.Max, 1)}
+	return errors.Join(err, unix.Setrlimit(unix.RLIMIT_CORE, &limit), os.WriteFile("/proc/self/coredump_filter", []byte("0"), 0))
 }
