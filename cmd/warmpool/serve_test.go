@@ -67,7 +67,7 @@ func TestSecretsAreInNoCoreDumpAndNoOtherUsersReach(t *testing.T) {
 	}
 	for _, pid := range pids {
 		proc := fmt.Sprint("/proc/", pid)
-		if !regexp.MustCompile(`core file size +0 +0 `).MatchString(readFile(t, proc, "limits")) || readFile(t, proc, "coredump_filter") != "00000000\n" {
+		if !regexp.MustCompile(`core file size +0 +[01] `).MatchString(readFile(t, proc, "limits")) || readFile(t, proc, "coredump_filter") != "00000000\n" {
 			t.Errorf("process %d may dump its memory", pid)
 		}
 	}

@@ -93,12 +93,13 @@ func (i *Instance) prepare(ctx context.Context) error {
 }
 
 // Warm runs the template's warmup in an instance that no lease has had, then
-// stops all that it started. On an emulator, a command that does nothing
-// always runs: the first one pays for translating the path that all take.
+// stops all that it started. Without one, a guest that has its own kernel runs
+// a command that does nothing: the first pays for faulting in, translating or
+// setting up the path that all take.
 func (i *Instance) Warm(ctx context.Context) error {
 	commands := i.Template.Config.Warmup
 	if len(commands) == 0 {
-		if i.Template.Driver.Boundary != driver.BoundaryEmulator {
+		if i.Template.Driver.Boundary == driver.BoundarySharedKernel {
 			return nil
 		}
 		return i.rehearse(ctx)
