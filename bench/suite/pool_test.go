@@ -20,19 +20,18 @@ import (
 
 // BenchmarkEmptyPool acquires when there is no instance, so that each waits for a restore and its proofs.
 func BenchmarkEmptyPool(b *testing.B) {
-	const count = 40
-	s := serve(b, pool{driver: emulated, level: driver.LevelSnapshot, min: 0, max: 2 * count})
 	var waits []float64
-	// A lease is held, and so is any spare that the pool then makes, until the next acquire finds none.
-	for len(waits) < count {
-		s.await("the refill", func() bool { return s.status().GetStarting() == 0 })
+	// A new service each time, since one that has seen an acquire keeps a spare.
+	for range 30 {
+		s := serve(b, pool{driver: emulated, level: driver.LevelSnapshot, min: 0, max: 1})
 		began := time.Now()
 		l, err := s.tenants[0].Acquire(b.Context(), s.request())
-		must(b, err)
-		if wait := time.Since(began); !l.Info().GetWarm() {
-			waits = append(waits, bench.Milliseconds(wait))
+		waits = append(waits, bench.Milliseconds(time.Since(began)))
+		if must(b, err); l.Info().GetWarm() {
+			b.Fatal("the pool was not empty")
 		}
-		b.Cleanup(func() { _ = l.Close() })
+		l.StopRenewing()
+		s.stop()
 	}
 	latency := bench.Summarise(waits)
 	figure(b, "acquire-p50-ms", latency.P50)

@@ -83,6 +83,7 @@ type service struct {
 	operator *lease.Client
 	keys     []string
 	tenants  []*lease.Client
+	stop     func()
 }
 
 func serve(b *testing.B, p pool) *service {
@@ -100,7 +101,7 @@ func serve(b *testing.B, p pool) *service {
 	cmd.Env, cmd.Stderr = append(os.Environ(), "WARMPOOL_STATE_DIR="+s.stateDir), log
 	must(b, cmd.Start())
 	s.pid = cmd.Process.Pid
-	b.Cleanup(func() {
+	s.stop = sync.OnceFunc(func() {
 		_ = cmd.Process.Signal(syscall.SIGINT)
 		if err := cmd.Wait(); err != nil || b.Failed() {
 			said, _ := os.ReadFile(log.Name())
@@ -108,6 +109,7 @@ func serve(b *testing.B, p pool) *service {
 		}
 		_ = log.Close()
 	})
+	b.Cleanup(s.stop)
 
 	read := func(name string) string {
 		text, _ := os.ReadFile(filepath.Join(s.stateDir, name))
