@@ -130,7 +130,7 @@ func BenchmarkResidue(b *testing.B) {
 
 // BenchmarkContract compares warm acquire without and with quotas, egress rules, secrets, labels and lifetimes.
 func BenchmarkContract(b *testing.B) {
-	const rules = `, egress: [pypi.org, "*.example.org", {host: api.example.com, methods: [GET], paths: [/v1], max_upload: 1MiB}]`
+	const rules = `, egress: [pkg.example, "*.example.org", {host: api.example.com, methods: [GET], paths: [/v1], max_upload: 1MiB}]`
 	for _, more := range []string{"", rules} {
 		b.Run(map[string]string{"": "bare", rules: "full"}[more], func(b *testing.B) {
 			s := serve(b, pool{driver: "container", level: driver.LevelEnv, min: 4, max: 8, more: more})

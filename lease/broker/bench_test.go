@@ -23,7 +23,7 @@ import (
 // BenchmarkOpen is the broker's part of an acquire and of a release.
 func BenchmarkOpen(b *testing.B) {
 	r := newRig(b)
-	p, err := policy.New([]policy.Rule{{Host: "pypi.org"}, {Host: "*.githubusercontent.com"}, {Host: "github.com", Methods: []string{"GET"}}})
+	p, err := policy.New([]policy.Rule{{Host: "pkg.example"}, {Host: "*.githubusercontent.com"}, {Host: "github.com", Methods: []string{"GET"}}})
 	r.must(err)
 	for b.Loop() {
 		secrets, err := broker.MergeSecrets(p, "acme", nil, []broker.Secret{{Host: "github.com", Value: "the-secret"}})

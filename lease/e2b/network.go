@@ -38,6 +38,8 @@ func (n network) policy() (*api.EgressPolicy, error) {
 	switch {
 	case len(n.DenyOut) > 0 && !denied:
 		return nil, unsupported(fmt.Sprintf("denying %.64q alone: deny 0.0.0.0/0, and list host names in allowOut", n.DenyOut[0]))
+	case denied && slices.ContainsFunc(n.AllowOut, everything):
+		return nil, invalid("allowOut allows everything, and the request also denies it: list host names")
 	case slices.ContainsFunc(n.AllowOut, everything), len(n.AllowOut) == 0 && !denied:
 		return nil, nil
 	}
@@ -49,6 +51,10 @@ func (n network) policy() (*api.EgressPolicy, error) {
 }
 
 func (f front) setNetwork(w http.ResponseWriter, r *http.Request) error {
+	// Before the body is read, so that the request can still go to the sandbox's own node.
+	if _, err := f.running(r); err != nil {
+		return err
+	}
 	var asked network
 	if err := decode(w, r, &asked); err != nil {
 		return err

@@ -9,6 +9,8 @@ import (
 	"path"
 	"strings"
 	"time"
+
+	"github.com/warmpool/warmpool/lease/api"
 )
 
 func download(w http.ResponseWriter, r *http.Request) error {
@@ -27,6 +29,9 @@ type written struct {
 	Metadata map[string]string `json:"metadata,omitempty"`
 }
 
+// maxUploadFiles bounds the reply, which names each file.
+const maxUploadFiles = 10_000
+
 func upload(w http.ResponseWriter, r *http.Request) error {
 	s, metadata, files := sandboxOf(r.Context()), map[string]string{}, []written{}
 	var xattrs []string
@@ -37,6 +42,9 @@ func upload(w http.ResponseWriter, r *http.Request) error {
 		}
 	}
 	err := eachFile(r, func(name string, content io.Reader) error {
+		if len(files) == maxUploadFiles {
+			return api.Errorf(api.ReasonTooLarge, "an upload may hold %d files: send the rest in another", maxUploadFiles)
+		}
 		name, err := s.resolve(r.Context(), name)
 		if err != nil {
 			return err

@@ -24,20 +24,20 @@ func mustNew(t *testing.T, list ...policy.Rule) policy.Policy {
 
 func TestTheZeroPolicyDeniesEverything(t *testing.T) {
 	var zero policy.Policy
-	if zero.For("pypi.org") != nil || zero.Version() != mustNew(t).Version() {
+	if zero.For("pkg.example") != nil || zero.Version() != mustNew(t).Version() {
 		t.Error("the zero policy is not the empty one")
 	}
 }
 
 func TestHoweverAPolicyIsTypedItHasOneVersion(t *testing.T) {
 	clean := mustNew(t, policy.Rule{Host: "xn--bcher-kva.example", Ports: []uint16{443}},
-		policy.Rule{Host: "*.pypi.org", Methods: []string{"GET", "HEAD"}, Paths: []string{"/simple"}})
-	typed := mustNew(t, policy.Rule{Host: " *.PyPI.org. ", Methods: []string{"head", " get", "GET"}, Paths: []string{"/simple/*", "//simple/"}},
+		policy.Rule{Host: "*.pkg.example", Methods: []string{"GET", "HEAD"}, Paths: []string{"/simple"}})
+	typed := mustNew(t, policy.Rule{Host: " *.PKG.example. ", Methods: []string{"head", " get", "GET"}, Paths: []string{"/simple/*", "//simple/"}},
 		policy.Rule{Host: "Bücher.example:443"}, policy.Rule{Host: "bücher.example.", Ports: []uint16{443, 443}})
 	if !reflect.DeepEqual(clean.Rules(), typed.Rules()) || clean.Version() != typed.Version() {
 		t.Errorf("%+v\n%+v", clean.Rules(), typed.Rules())
 	}
-	if other := mustNew(t, policy.Rule{Host: "pypi.org"}); other.Version() == clean.Version() {
+	if other := mustNew(t, policy.Rule{Host: "pkg.example"}); other.Version() == clean.Version() {
 		t.Error("different policies share a version")
 	}
 }
@@ -45,7 +45,7 @@ func TestHoweverAPolicyIsTypedItHasOneVersion(t *testing.T) {
 func TestABadRuleGetsAnErrorThatNamesTheFix(t *testing.T) {
 	for want, list := range map[string]rules{
 		"host is missing":          {{}},
-		"name alone":               {{Host: "https://pypi.org/simple"}},
+		"name alone":               {{Host: "https://pkg.example/simple"}},
 		`address: "10.0.0.5"`:      {{Host: "10.0.0.5:443"}},
 		`address: "::1"`:           {{Host: "::1"}},
 		"an address, not a name":   {{Host: "0x7f.1"}},
@@ -75,10 +75,10 @@ func TestABadRuleGetsAnErrorThatNamesTheFix(t *testing.T) {
 
 func TestTheMostSpecificHostAloneApplies(t *testing.T) {
 	p := mustNew(t, policy.Rule{Host: "*.example.com"}, policy.Rule{Host: "api.example.com", Methods: []string{"GET"}},
-		policy.Rule{Host: "*.user.example.com", Deny: true}, policy.Rule{Host: "pypi.org"})
+		policy.Rule{Host: "*.user.example.com", Deny: true}, policy.Rule{Host: "pkg.example"})
 	for host, want := range map[string]string{
 		"a.example.com": "*.example.com", "a.b.example.com": "*.example.com", "api.example.com": "api.example.com",
-		"example.com": "", "badexample.com": "", "x.user.example.com": "", "a.pypi.org": "", "pypi.org.evil.com": "", "": "",
+		"example.com": "", "badexample.com": "", "x.user.example.com": "", "a.pkg.example": "", "pkg.example.evil.com": "", "": "",
 	} {
 		got := ""
 		if found := p.For(host); found != nil {

@@ -78,7 +78,7 @@ func (r *Rule) cleanHost() error {
 		return errors.New("host is missing")
 	}
 	if strings.Contains(host, "/") {
-		return errors.New("give the host's name alone, as in pypi.org; a path goes under paths, and a range under address")
+		return errors.New("give the host's name alone, as in example.com; a path goes under paths, and a range under address")
 	}
 	if name, port, err := net.SplitHostPort(host); err == nil {
 		number, err := strconv.ParseUint(port, 10, 16)
