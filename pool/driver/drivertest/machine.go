@@ -114,7 +114,11 @@ var machineChecks = []check{
 				}
 			}
 			g.expectClean()
-			if size := g.allocated(facts.Scratch); size > 8<<20 {
+			const emptyDisk = 8 << 20
+			if g.Template.Driver.Boundary == driver.BoundaryUserKernel { // gVisor gives a deleted file's pages back in its own time.
+				g.eventually(func() bool { return g.Machine.WipeScratch(g.ctx()) == nil && g.allocated(facts.Scratch) <= emptyDisk })
+			}
+			if size := g.allocated(facts.Scratch); size > emptyDisk {
 				g.t.Errorf("the scratch disk still holds %d bytes", size)
 			}
 			g.expect("ls -A /var/big /dev/shm 2>/dev/null | wc -l; hostname; echo $LEASE.", "1\n"+g.Hostname()+"\n.")
