@@ -241,6 +241,15 @@ func TestInstancesThatKeepDyingAreReplacedEverMoreSlowly(t *testing.T) {
 		if restores := l.count(&l.restores); restores < 20 || restores > 100 {
 			r.Errorf("%d restores in five minutes", restores)
 		}
-		equal(r, "cause", strings.Contains(r.after(0).Failure.Cause, "keep dying"), true)
+		// Each restore clears the cause, until that instance has died too.
+		shown := 0
+		for range 60 {
+			if failure := r.after(time.Second).Failure; failure != nil && strings.Contains(failure.Cause, "keep dying") {
+				shown++
+			}
+		}
+		if shown < 30 {
+			r.Errorf("the cause was shown for %d seconds in a minute", shown)
+		}
 	})
 }

@@ -100,21 +100,21 @@ func newHTTPServer(handler http.Handler, logger *slog.Logger) *http.Server {
 }
 
 // announce tells clients on this machine where the service of stateDir listens.
-// The file is locked while the service lives, which tells it from a dead one's.
+// They heed the file only while it is locked. So it stays between services and
+// is overwritten in place, which a full disk allows.
 func announce(stateDir, url string) (withdraw func() error, err error) {
-	path := filepath.Join(stateDir, lease.URLFile)
-	file, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	file, err := os.OpenFile(filepath.Join(stateDir, lease.URLFile), os.O_WRONLY|os.O_CREATE, 0o600)
 	if err != nil {
 		return nil, err
 	}
-	_, err = fmt.Fprintln(file, url)
-	if err = errors.Join(err, unix.Flock(int(file.Fd()), unix.LOCK_EX)); err == nil {
-		err = os.Rename(file.Name(), path)
+	length, err := fmt.Fprintln(file, url)
+	if err == nil {
+		err = errors.Join(file.Truncate(int64(length)), unix.Flock(int(file.Fd()), unix.LOCK_EX))
 	}
 	if err != nil {
 		return nil, errors.Join(err, file.Close())
 	}
-	return func() error { return errors.Join(os.Remove(path), file.Close()) }, nil
+	return file.Close, nil
 }
 
 // forbidCoreDumps keeps secrets and guests' memory off the disk, for this process and all that it
