@@ -14,6 +14,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/warmpool/warmpool/lease/api"
@@ -21,7 +22,7 @@ import (
 )
 
 // A key has 160 random bits, so a fast hash is as good as a slow one. Its form is the only one that all of E2B's SDKs will send.
-var validKey = regexp.MustCompile(`^e2b_[0-9a-f]{40}$`)
+var validKey = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`^e2b_[0-9a-f]{40}$`) })
 
 func newKey() string {
 	var random [20]byte
@@ -154,7 +155,7 @@ func (r *Registry) ensureAdmin(ctx context.Context) error {
 		admin = store.Tenant{Name: Admin, CreatedAt: r.clock.Now()}
 	}
 	// Records that were started afresh keep the key that clients already have.
-	if len(admin.Keys) > 0 || !validKey.MatchString(key) {
+	if len(admin.Keys) > 0 || !validKey().MatchString(key) {
 		key = newKey()
 	}
 	return r.replaceAdminKeyFile(key, func() error {

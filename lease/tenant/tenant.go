@@ -37,7 +37,7 @@ const (
 
 var errConflict = api.Retryf(api.ReasonUnavailable, 100*time.Millisecond, "another node changed the tenant at the same moment, so this did nothing")
 
-var validName = regexp.MustCompile(`^[a-z0-9][a-z0-9._-]{0,62}$`)
+var validName = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`^[a-z0-9][a-z0-9._-]{0,62}$`) })
 
 // Registry holds every tenant in memory. It is safe for concurrent use.
 type Registry struct {
@@ -140,7 +140,7 @@ func (r *Registry) put(ctx context.Context, tenant store.Tenant, byID, action, d
 
 // Create adds a tenant, and returns its first key.
 func (r *Registry) Create(ctx context.Context, byID string, request *api.CreateTenantRequest) (key string, err error) {
-	if !validName.MatchString(request.GetName()) {
+	if !validName().MatchString(request.GetName()) {
 		return "", api.Errorf(api.ReasonInvalid,
 			"%.64q is no name for a tenant: use up to 63 of a-z, 0-9, '.', '_' and '-', starting with a letter or digit", request.GetName())
 	}
