@@ -18,14 +18,17 @@ import (
 	"github.com/warmpool/warmpool/lease/service"
 )
 
-type front struct{ svc *service.Service }
+type front struct {
+	svc        *service.Service
+	wrongLinks wrongLinks
+}
 
 // handler returns an error only while it has written nothing.
 type handler func(http.ResponseWriter, *http.Request) error
 
 // Register adds the SDKs' routes, which do their own authentication.
 func Register(mux *http.ServeMux, svc *service.Service) {
-	f := front{svc}
+	f := front{svc, newWrongLinks()}
 	routes := map[string]handler{
 		"GET /v2/sandboxes":            f.keyed(f.list),
 		"GET /sandboxes/{id}":          f.keyed(f.info),

@@ -88,9 +88,7 @@ func (s sandbox) link(path, operation string) string {
 
 func TestFront(t *testing.T) {
 	t.Parallel()
-	svc := servicetest.Start(t, func(c *node.Config) {
-		c.Templates[0].Terms.Egress = must(policy.New([]policy.Rule{{Host: "a.test"}, {Host: "b.test"}}))
-	})
+	svc := servicetest.Start(t, allowTwoHosts)
 	for name, check := range map[string]func(*testing.T, *servicetest.Service){
 		"TenantsAreKeptApart": tenantsAreKeptApart, "NetworkOnlyNarrows": networkOnlyNarrows,
 		"RefusalsNameTheirCause": refusalsNameTheirCause, "LinksAllowOnlyWhatWasSigned": linksAllowOnlyWhatWasSigned,
@@ -126,31 +124,36 @@ func tenantsAreKeptApart(t *testing.T, svc *servicetest.Service) {
 	stranger.expect("DELETE /sandboxes/"+theirs.SandboxID, "", 204, "")
 }
 
+func allowTwoHosts(c *node.Config) {
+	c.Templates[0].Terms.Egress = must(policy.New([]policy.Rule{{Host: "a.test"}, {Host: "b.test"}}))
+}
+
+func (s sandbox) allows(t *testing.T, svc *servicetest.Service, want ...string) {
+	t.Helper()
+	versions := must(svc.Leases.GetLease(t.Context(), &api.GetLeaseRequest{Lease: s.SandboxID})).GetLease().GetContract().GetEgress()
+	var hosts []string
+	for _, rule := range versions[len(versions)-1].GetAllow() {
+		hosts = append(hosts, rule.GetHost())
+	}
+	if !slices.Equal(hosts, want) {
+		t.Errorf("the sandbox may reach %q, want %q", hosts, want)
+	}
+}
+
 func networkOnlyNarrows(t *testing.T, svc *servicetest.Service) {
 	c := withKey(t, svc, svc.Key)
-	allows := func(s sandbox, want ...string) {
-		t.Helper()
-		versions := must(svc.Leases.GetLease(t.Context(), &api.GetLeaseRequest{Lease: s.SandboxID})).GetLease().GetContract().GetEgress()
-		var hosts []string
-		for _, rule := range versions[len(versions)-1].GetAllow() {
-			hosts = append(hosts, rule.GetHost())
-		}
-		if !slices.Equal(hosts, want) {
-			t.Errorf("the sandbox may reach %q, want %q", hosts, want)
-		}
-	}
 	c.expect("POST /sandboxes", `{"network": {"allowOut": ["c.test"]}}`, 403, "c.test is not allowed")
 	closed := c.create(`{"allow_internet_access": false}`)
-	allows(closed)
+	closed.allows(t, svc)
 	c.expect("DELETE /sandboxes/"+closed.SandboxID, "", 204, "")
 
 	open := c.create(`{"allow_internet_access": true, "network": {"allowOut": ["0.0.0.0/0"]}}`)
-	allows(open, "a.test", "b.test")
+	open.allows(t, svc, "a.test", "b.test")
 	update := "PUT /sandboxes/" + open.SandboxID + "/network"
 	c.expect(update, `{"allowOut": ["a.test"], "denyOut": ["0.0.0.0/0"]}`, 204, "")
 	c.expect(update, `{"allowOut": ["b.test"]}`, 403, "b.test")
 	c.expect(update, `{}`, 403, "only be narrowed")
-	allows(open, "a.test")
+	open.allows(t, svc, "a.test")
 	c.expect("DELETE /sandboxes/"+open.SandboxID, "", 204, "")
 }
 
@@ -219,6 +222,7 @@ func TestAnyNodeServesASandboxOfAnother(t *testing.T) {
 		return servicetest.Start(t, func(c *node.Config) {
 			c.Cluster = cluster.Config{Store: "redis://" + redis.Addr(), KeyFile: keyFile, Name: template, Listen: redistest.Address()}
 			c.Templates[0].Build.Name = template
+			allowTwoHosts(c)
 		})
 	}
 	far, near := join("far"), join("near")
@@ -236,6 +240,8 @@ func TestAnyNodeServesASandboxOfAnother(t *testing.T) {
 	at, large := "/sandboxes/"+s.SandboxID, strings.Repeat("x", 3<<20)
 	c.expect("POST "+at+"/connect", `{"timeout": 900}`, 200, s.EnvdAccessToken)
 	c.expect("GET "+at+"/metrics", "", 200, "memUsed")
+	c.expect("PUT "+at+"/network", `{"allowOut": ["b.test"]}`, 204, "")
+	s.allows(t, far, "b.test")
 	c.inside(s).expect("POST /files?path=a", large, 200, "/workspace/a")
 	c.inside(s).stream("process.Process/Start", `{"process": {"cmd": "wc", "args": ["-c", "a"]}}`,
 		base64.StdEncoding.EncodeToString(fmt.Appendln(nil, len(large), "a")))

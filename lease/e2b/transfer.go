@@ -42,9 +42,6 @@ func upload(w http.ResponseWriter, r *http.Request) error {
 		}
 	}
 	err := eachFile(r, func(name string, content io.Reader) error {
-		if len(files) == maxUploadFiles {
-			return api.Errorf(api.ReasonTooLarge, "an upload may hold %d files: send the rest in another", maxUploadFiles)
-		}
 		name, err := s.resolve(r.Context(), name)
 		if err != nil {
 			return err
@@ -78,7 +75,7 @@ func eachFile(r *http.Request, put func(name string, content io.Reader) error) (
 		return put(only, body)
 	}
 	form := multipart.NewReader(body, parameters["boundary"])
-	for first := true; ; first = false {
+	for count := 0; ; count++ {
 		part, err := form.NextPart()
 		switch {
 		case err == io.EOF: // Only the bare value is the form's end.
@@ -87,7 +84,9 @@ func eachFile(r *http.Request, put func(name string, content io.Reader) error) (
 			return invalid("the form broke off: %v", err)
 		case part.FormName() != "file":
 			return invalid(`the form has a part named %.40q: name each one "file"`, part.FormName())
-		case only != "" && !first:
+		case count == maxUploadFiles:
+			return api.Errorf(api.ReasonTooLarge, "an upload may hold %d files: send the rest in another", maxUploadFiles)
+		case only != "" && count > 0:
 			return invalid("the form holds several files, and the query names one path")
 		}
 		name := only
