@@ -30,7 +30,12 @@ func TestBenchMeasuresBesideRestoresAndFailsOnAMissedBudget(t *testing.T) {
 
 func TestPlanLabelsWhatItMeasuredAndWhatItCalculated(t *testing.T) {
 	t.Parallel()
-	wantAll(t, newUser(t).ok(t, "plan", "--driver=qemu-emulated", "--rate=40", "--hold=2s"), "measured", "from release to receipt", "calculated", "warm.max")
+	r := newUser(t).run(t, "plan", "--driver=qemu-emulated", "--rate=40", "--hold=2s")
+	if r.status != 0 {
+		t.Fatalf("%+v", r)
+	}
+	wantAll(t, r.stdout, "measured", "from release to receipt", "calculated", "warm.max")
+	wantAll(t, r.stderr, "records.max_size is 1GiB", "GiB, or shorten")
 }
 
 func TestDoctorTriesADriverAndSaysWhatMendsOneThatIsMissing(t *testing.T) {

@@ -33,6 +33,13 @@ const (
 	maxCount = 1_000_000
 )
 
+func checkRate(rate float64) error {
+	if !(rate >= 0.001 && rate <= maxRate) {
+		return fmt.Errorf("--rate is %g: give acquires a second, from 0.001 to %d", rate, maxRate)
+	}
+	return nil
+}
+
 type benchCmd struct {
 	hostFlags
 	workload
@@ -46,14 +53,12 @@ type benchCmd struct {
 
 func (c *benchCmd) Validate() error {
 	switch {
-	case !(c.Rate >= 0.001 && c.Rate <= maxRate):
-		return fmt.Errorf("--rate is %g: give arrivals a second, from 0.001 to %d", c.Rate, maxRate)
 	case c.Count < 1 || c.Count > maxCount:
 		return fmt.Errorf("--count is %d: give 1 to %d", c.Count, maxCount)
 	case c.Boots < 0 || c.Budget < 0:
 		return errors.New("--boots and --budget cannot be negative")
 	}
-	return nil
+	return checkRate(c.Rate)
 }
 
 type benchReport struct {

@@ -16,11 +16,7 @@ type doctorCmd struct {
 }
 
 func (c *doctorCmd) Run(ctx context.Context, con *console) error {
-	configuration, err := c.load("")
-	if err != nil {
-		return err
-	}
-	h, err := host.Open(configuration, host.Options{OneShot: true, Progress: con.progress()})
+	h, err := c.open(con)
 	if err != nil {
 		return err
 	}

@@ -1,14 +1,11 @@
 package cli
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"io"
 	"log/slog"
 	"strings"
-
-	"go.yaml.in/yaml/v3"
 
 	"github.com/warmpool/warmpool/cmd/warmpool/internal/config"
 	"github.com/warmpool/warmpool/cmd/warmpool/internal/host"
@@ -25,16 +22,29 @@ func (f *hostFlags) load(listen string) (*config.Config, error) {
 	return c, c.Override(listen, f.Driver)
 }
 
-// oneShot opens this machine for a command that starts guests of its own, from one of the templates.
-func (f *hostFlags) oneShot(con *console, template string) (*host.Host, error) {
+// open opens this machine for a command that starts guests of its own.
+func (f *hostFlags) open(con *console) (*host.Host, error) {
 	c, err := f.load("")
-	if err == nil {
-		err = c.Only(template)
-	}
 	if err != nil {
 		return nil, err
 	}
 	return host.Open(c, host.Options{OneShot: true, Progress: con.progress()})
+}
+
+// oneShot is open, for one of the templates.
+func (f *hostFlags) oneShot(con *console, template string) (*host.Host, error) {
+	h, err := f.open(con)
+	if err != nil {
+		return nil, err
+	}
+	return h, h.Config.Only(template)
+}
+
+// fixWarm makes a template's pool one size.
+func fixWarm(h *host.Host, template string, instances int) {
+	t := h.Config.Templates[template]
+	t.Warm = config.Warm{Min: instances, Max: instances}
+	h.Config.Templates[template] = t
 }
 
 // embed starts a pool of one instance, and returns its client and how to end it.
@@ -43,9 +53,7 @@ func (f *hostFlags) embed(ctx context.Context, con *console, template string) (*
 	if err != nil {
 		return nil, nil, err
 	}
-	t := h.Config.Templates[template]
-	t.Warm = config.Warm{Min: 1, Max: 1}
-	h.Config.Templates[template] = t
+	fixWarm(h, template, 1)
 	return startPool(ctx, h)
 }
 
@@ -89,69 +97,4 @@ func (w progressWriter) Write(text []byte) (int, error) {
 		w.con.say("%s", strings.TrimSpace(line))
 	}
 	return len(text), nil
-}
-
-type setupCmd struct {
-	hostFlags
-	report
-}
-
-func (c *setupCmd) Run(ctx context.Context, con *console) error {
-	configuration, err := c.load("")
-	if err != nil {
-		return err
-	}
-	h, err := host.Open(configuration, host.Options{OneShot: true, Progress: con.progress()})
-	if err != nil {
-		return err
-	}
-	k, err := h.Kernel(ctx)
-	if err != nil {
-		return err
-	}
-	d, err := h.Driver(ctx, cmp.Or(c.Driver, config.DriverAuto))
-	if err != nil {
-		return err
-	}
-	rows := newTable("kernel", k.Release)
-	rows.row("driver", d.Info().Name)
-	rows.row("cache", h.CacheDir)
-	return c.printTable(con, map[string]string{"kernel": k.Release, "driver": d.Info().Name, "cache": h.CacheDir}, rows)
-}
-
-type configCmd struct {
-	hostFlags
-	Check bool `help:"Also open its drivers and kernel on this machine, as serve would."`
-	report
-}
-
-func (c *configCmd) Run(ctx context.Context, con *console) error {
-	configuration, err := c.load("")
-	if err != nil {
-		return err
-	}
-	if c.Check {
-		h, err := host.Open(configuration, host.Options{Progress: con.progress()})
-		if err == nil {
-			_, err = serve.Resolve(ctx, h)
-		}
-		if err != nil {
-			return err
-		}
-	}
-	var text strings.Builder
-	encoder := yaml.NewEncoder(&text)
-	encoder.SetIndent(2)
-	if err := errors.Join(encoder.Encode(configuration), encoder.Close()); err != nil {
-		return err
-	}
-	if !c.JSON {
-		_, err := con.stdout.WriteString(text.String())
-		return err
-	}
-	var plain any
-	if err := yaml.Unmarshal([]byte(text.String()), &plain); err != nil {
-		return err
-	}
-	return con.printJSON(plain)
 }

@@ -10,8 +10,8 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/warmpool/warmpool/bench"
-	"github.com/warmpool/warmpool/cmd/warmpool/internal/config"
 	"github.com/warmpool/warmpool/cmd/warmpool/internal/host"
+	"github.com/warmpool/warmpool/cmd/warmpool/internal/units"
 	"github.com/warmpool/warmpool/lease"
 	"github.com/warmpool/warmpool/pool/sizing"
 )
@@ -26,13 +26,10 @@ type planCmd struct {
 }
 
 func (c *planCmd) Validate() error {
-	switch {
-	case !(c.Rate >= 0.001 && c.Rate <= maxRate):
-		return fmt.Errorf("--rate is %g: give acquires a second, from 0.001 to %d", c.Rate, maxRate)
-	case c.Hold < 0 || c.Check < 0:
+	if c.Hold < 0 || c.Check < 0 {
 		return errors.New("--hold and --check cannot be negative")
 	}
-	return nil
+	return checkRate(c.Rate)
 }
 
 type planReport struct {
@@ -82,11 +79,15 @@ func (c *planCmd) Run(ctx context.Context, con *console) error {
 	m.ResetMS, m.CPUMS, m.RecordBytes = bench.Milliseconds(costs.Reset), bench.Milliseconds(costs.CPU), costs.Record
 	n.Instances, n.Memory, n.Cores, n.RecordBytes, n.Nodes, n.PerNode = needs.Instances, needs.Memory, needs.Cores, needs.Records, needs.Nodes, needs.PerNode
 	rows := planTable(result.Driver, load, costs, machine, needs)
+	if limit := h.Config.Records.MaxSize; needs.Records > int64(limit) {
+		enough := (units.Size(needs.Records) + units.GiB - 1) / units.GiB * units.GiB
+		con.say("records.max_size is %s, so records would go before their retention ends: set it to %s, or shorten lease.retention", limit, enough)
+	}
 	if c.Check == 0 {
 		return c.printTable(con, result, rows)
 	}
 	rate := c.Rate / float64(needs.Nodes)
-	c.resize(h, needs.PerNode)
+	fixWarm(h, c.Template, needs.PerNode)
 	schedule := bench.Poisson(rate, min(max(int(rate*c.Check.Seconds()), 1), maxCount), c.Hold, 1)
 	checked, err := playOnPool(ctx, con, h, schedule, lease.Request{Template: c.Template}, c.command())
 	if err != nil {
@@ -97,14 +98,8 @@ func (c *planCmd) Run(ctx context.Context, con *console) error {
 	return cmp.Or(c.printTable(con, result, rows), budgetMissed(checked, load.Budget))
 }
 
-func (c *planCmd) resize(h *host.Host, instances int) {
-	t := h.Config.Templates[c.Template]
-	t.Warm = config.Warm{Min: instances, Max: instances}
-	h.Config.Templates[c.Template] = t
-}
-
 func (c *planCmd) measure(ctx context.Context, con *console, h *host.Host) (sizing.Costs, error) {
-	c.resize(h, 1)
+	fixWarm(h, c.Template, 1)
 	client, stop, err := startPool(ctx, h)
 	if err != nil {
 		return sizing.Costs{}, err
