@@ -91,7 +91,7 @@ func TestNoResidueReachesTheNextTenantAndSIGINTLeavesNothing(t *testing.T) {
 	first, second := s.with("WARMPOOL_KEY="+s.ok(t, "tenant", "add", "first")), s.with("WARMPOOL_KEY="+s.ok(t, "tenant", "add", "second"))
 	const hunt = "ls ~/marker /tmp/marker /dev/shm/marker 2>/dev/null; pidof sleep; true"
 	id := first.acquire(t)
-	first.ok(t, "exec", id, "--", "sh", "-c", "touch ~/marker /tmp/marker /dev/shm/marker; setsid sleep 600 & echo ok")
+	first.ok(t, "exec", id, "--", "sh", "-c", "touch ~/marker /tmp/marker /dev/shm/marker; setsid sleep 600 & until pidof sleep; do :; done")
 	if found := first.ok(t, "exec", id, "--", "sh", "-c", hunt); len(strings.Fields(found)) != 4 {
 		t.Fatalf("the hunt finds only %q of what was planted", found)
 	}
