@@ -34,7 +34,7 @@ override CMD := $(value CMD)
 endif
 export CMD
 
-.PHONY: help build run serve dist test test-kvm test-deploy bench faults lint generate clean toolchain guests host
+.PHONY: help build run serve dist test test-kvm test-deploy fuzz bench faults lint generate clean toolchain guests host
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 12
@@ -64,6 +64,9 @@ test: guests ## Run every test, with the race detector
 
 test-kvm: guests ## Run conformance and signoff on QEMU with KVM and on Firecracker
 	@.make/test-kvm $(KVM_DRIVERS)
+
+fuzz: host toolchain ## Fuzz each parser for FUZZTIME (15s); FUZZ=PATTERN picks targets or packages
+	@.make/fuzz $(or $(FUZZTIME),15s) '$(FUZZ)' $(ARGS)
 
 bench: guests ## Measure every driver, level and interface beside the peers; ARGS='-row 20s' is quicker
 	@.make/install-packages test

@@ -10,6 +10,7 @@ import (
 
 	"github.com/miekg/dns"
 
+	"github.com/warmpool/warmpool/lease/broker/policy"
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
@@ -58,7 +59,7 @@ func (g *Grant) reply(ctx context.Context, query *dns.Msg) *dns.Msg {
 
 // lookUp returns the address in the cell at which the agent now relays an allowed name.
 func (g *Grant) lookUp(ctx context.Context, typed string) (netip.Addr, error) {
-	host, _ := parseTarget(typed, 0)
+	host, _ := policy.CanonicalName(typed) // No rule matches the empty name.
 	g.mu.Lock()
 	var n *name
 	rules, err := g.rulesLocked(host)

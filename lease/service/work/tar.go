@@ -153,6 +153,7 @@ func nextEntry(archive *tar.Reader) (*wire.Entry, error) {
 	} else if err != nil {
 		return nil, api.Errorf(api.ReasonInvalid, "the upload is not a tar, plain or gzipped: %v", err)
 	}
+	header.Mode &= 0o7777 // The type is the flag's, whatever the mode's upper bits say.
 	entry := &wire.Entry{Mode: header.FileInfo().Mode(), Size: header.Size, ModTime: nanoseconds(header.ModTime)}
 	if entry.Name, err = localName(header.Name); err != nil {
 		return nil, err

@@ -11,6 +11,8 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
 // monitor speaks QMP, until its connection is closed.
@@ -129,7 +131,7 @@ func (m *monitor) exchange(event string, commands []command) error {
 		case !ok:
 			return m.deaf
 		case got.Error != nil:
-			return errors.New(got.Error.Desc)
+			return errors.New(wire.Printable(got.Error.Desc))
 		case got.Event == migrationEvent && got.Data.Status == "failed":
 			return errors.New("the machine's state did not transfer")
 		case got.Event != "" && (got.Event == event || got.Data.Status == event):

@@ -36,6 +36,9 @@ type source struct {
 
 // errorAt makes the one line that names a fault's place.
 func (s *source) errorAt(line int, path string, err error) error {
+	if strings.ContainsFunc(path, func(r rune) bool { return !strconv.IsPrint(r) }) {
+		path = strconv.Quote(path)
+	}
 	if path != "" {
 		err = fmt.Errorf("%s: %w", path, err)
 	}
