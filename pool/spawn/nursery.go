@@ -76,8 +76,7 @@ func (n *Nursery) writeHelper(requests, answers, exits int) (finish func() error
 	s := &n.helper
 	spare, status := Pointer(s, new([128]byte)), new(int64)
 	events := [2]unix.PollFd{{Fd: int32(requests), Events: unix.POLLIN}, {Fd: -1, Events: unix.POLLIN}}
-	// alarm(0) does nothing and returns zero, which makes a plain jump.
-	jump := func() Ref { return s.add(jumpOnZero, "", unix.SYS_ALARM, nil) }
+	goTo := func() Ref { return s.add(jump, "", 0, nil) }
 
 	unshare := s.Try(unix.SYS_UNSHARE, unix.CLONE_NEWPID)
 	// On gVisor a signalfd hears only the process that made it.
@@ -86,14 +85,14 @@ func (n *Nursery) writeHelper(requests, answers, exits int) (finish func() error
 	answer := s.Try(unix.SYS_WRITE, uintptr(answers), spare, 1)
 	idle := s.Try(unix.SYS_POLL, Pointer(s, &events), 2, ^uintptr(0))
 	s.If(unix.SYS_READ, uintptr(requests), spare, 1)
-	toClone := jump()
+	toClone := goTo()
 	drain := s.Try(unix.SYS_READ, ^uintptr(0), spare, 128)
-	reap := s.add(jumpOnZero, "", unix.SYS_WAIT4, []uintptr{^uintptr(0), Pointer(s, status), unix.WNOHANG})
+	reap := s.add(jumpOnNothing, "", unix.SYS_WAIT4, []uintptr{^uintptr(0), Pointer(s, status), unix.WNOHANG})
 	report := new([2]unix.Iovec)
 	s.Try(unix.SYS_WRITEV, uintptr(exits), Pointer(s, report), 2)
-	again := jump()
+	again := goTo()
 	n.clone = s.add(jumpOnZero, "", unix.SYS_CLONE, nil)
-	toAnswer := jump()
+	toAnswer := goTo()
 
 	report[0] = unix.Iovec{Base: (*byte)(unsafe.Pointer(&s.steps[reap].result)), Len: 8}
 	report[1] = unix.Iovec{Base: (*byte)(unsafe.Pointer(status)), Len: 8}

@@ -32,6 +32,9 @@ const (
 	skipNextOnError
 	// jumpOnZero goes on at args[5], for args[4] steps, when the call returns zero: in a clone, the child does.
 	jumpOnZero
+	// jumpOnNothing also does so on an error, and jump makes no call.
+	jumpOnNothing
+	jump
 	notRun   = 1 << 62
 	maxErrno = 4095
 )

@@ -56,12 +56,19 @@ step:
 	MOVQ  (Step_args+24)(R12), R10
 	MOVQ  (Step_args+32)(R12), R8
 	MOVQ  (Step_args+40)(R12), R9
-	SYSCALL
 	MOVQ  Step_onError(R12), BX
+	CMPQ  BX, $const_jump
+	JEQ   taken
+	SYSCALL
 	CMPQ  BX, $const_jumpOnZero
-	JNE   store
+	JLT   store
 	TESTQ AX, AX
+	JGT   store
+	JEQ   taken
+	CMPQ  BX, $const_jumpOnNothing
 	JNE   store
+
+taken:
 	MOVQ  R8, R13
 	MOVQ  R9, R12
 	JMP   step

@@ -86,6 +86,7 @@ func mountImage() error {
 }
 
 func tuneKernel() error {
+	calmMonitor()
 	for name, value := range map[string]string{
 		"kernel/modules_disabled": "1", "kernel/unprivileged_bpf_disabled": "1", "kernel/dmesg_restrict": "1",
 		"kernel/threads-max": "1000000", "kernel/pid_max": "1000000", "fs/file-max": "10000000",

@@ -29,6 +29,7 @@ func startSandbox(runtime string) (platform, error) {
 	unix.Umask(0o022)
 	unix.CloseOnExec(sandboxChannel)
 	s := &sandbox{gvisor: runtime == "gvisor"}
+	calmMonitor()
 	// Set explicitly, or Go would keep a raised limit to itself.
 	var files unix.Rlimit
 	err := errors.Join(unix.Getrlimit(unix.RLIMIT_NOFILE, &files), unix.Setrlimit(unix.RLIMIT_NOFILE, &files))
