@@ -109,17 +109,20 @@ func (c *climb) fromSnapshot(ctx context.Context) (receipt.Attempt, error) {
 	return c.attempt(ctx, driver.LevelSnapshot, old, func(attempt *receipt.Attempt) error {
 		// Killing the VMM is what stops the lease's processes, so it waits for no turn.
 		destroyed := make(chan error, 1)
-		go func(old Instance) { destroyed <- old.Destroy(ctx) }(*c.Instance)
+		go func() { destroyed <- destroy(ctx, old) }()
 		admitted := c.job.Admit()
 		err := c.rung(ctx, attempt, driver.LevelSnapshot, restoreHang, func(ctx context.Context) error {
 			if admitted != nil {
 				return errors.Join(admitted, <-destroyed)
 			}
 			fresh, err := c.ladder.restore(ctx)
+			lingers := <-destroyed
 			if err == nil {
-				c.machine = fresh
+				if c.machine = fresh; lingers != nil {
+					c.straggler = old
+				}
 			}
-			return private("the machine could not be replaced", errors.Join(err, <-destroyed))
+			return private("the machine could not be replaced", errors.Join(err, lingers))
 		})
 		if err != nil || c.job.Climb() == pool.ReasonShutdown || c.job.Climb() == pool.ReasonRetired || c.job.CallerWaiting() {
 			return err

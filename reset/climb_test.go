@@ -138,6 +138,15 @@ func TestAFailureAtTheSnapshotRungDestroysTheInstanceAndShowsInStatus(t *testing
 	}
 }
 
+func TestAMachineWhoseDestructionFailedIsDestroyedAgain(t *testing.T) {
+	withLease(t, driver.LevelSnapshot, Config{}, func(t *testing.T, l leased) {
+		old := l.claim.Instance.machine.(*fake)
+		l.arm("destroy", fails)
+		l.release(t)
+		expect(t, "tried again", old.destroys.Load() > 1, true)
+	})
+}
+
 func TestALeaseThatEndsAtShutdownGetsItsProofsAndTheEvidenceOfDestruction(t *testing.T) {
 	withLease(t, driver.LevelEnv, Config{}, func(t *testing.T, l leased) {
 		l.pool.Stop()

@@ -21,8 +21,10 @@ type Instance struct {
 	id     string
 	// machine is nil only before the first restore.
 	machine machine
-	earned  receipt.Proofs
-	link    receipt.Link
+	// straggler is an earlier machine whose destruction failed.
+	straggler machine
+	earned    receipt.Proofs
+	link      receipt.Link
 }
 
 // ID stays the same from one incarnation to the next.
@@ -43,13 +45,13 @@ func (i *Instance) Park(ctx context.Context) error { return within(ctx, restoreH
 
 // Destroy kills the machine and removes its files, whatever becomes of ctx. It may be repeated.
 func (i *Instance) Destroy(ctx context.Context) error {
-	if i.machine == nil {
-		return nil
-	}
-	return destroy(ctx, i.machine)
+	return errors.Join(destroy(ctx, i.machine), destroy(ctx, i.straggler))
 }
 
 func destroy(ctx context.Context, m machine) error {
+	if m == nil {
+		return nil
+	}
 	return within(context.WithoutCancel(ctx), restoreHang, m.Destroy)
 }
 

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/warmpool/warmpool/pool"
@@ -79,6 +80,7 @@ type fake struct {
 	exited  chan struct{}
 
 	dead, destroyed, held bool
+	destroys              atomic.Int32
 	// users have run code here, and running is whether their processes still do.
 	users   []user
 	running bool
@@ -144,6 +146,7 @@ func (m *fake) Alive() bool {
 }
 
 func (m *fake) Destroy(ctx context.Context) error {
+	m.destroys.Add(1)
 	if m.Alive() {
 		// A real one continues past failures, too.
 		defer m.kill(true)

@@ -104,6 +104,14 @@ groups:
           summary: Records cannot be written, so acquires are refused.
           description: Check that the state folder's disk has room. The service's log has the error.
 
+      - alert: WarmpoolCutOff
+        expr: warmpool_store_reachable == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The node at {{ $labels.instance }} cannot reach Redis, and admits nothing.
+          description: Its leases run on and end on time. The service's log has the error.
+
       - alert: WarmpoolDown
         expr: up{job="warmpool"} == 0
         for: 1m

@@ -173,6 +173,15 @@ tests:
       - {eval_time: 4m, expr: 'count by (alertname) (ALERTS{alertstate="firing"})', exp_samples: []}
       - {eval_time: 5m, expr: 'count by (alertname) (ALERTS{alertstate="firing"})', exp_samples: [{labels: '{alertname="WarmpoolRecordsFailing"}', value: 1}]}
 
+  - name: a node that stays cut off fires
+    interval: 1m
+    input_series:
+      - series: 'warmpool_store_reachable{job="warmpool", instance="a"}'
+        values: 1 0 1 0x5
+    promql_expr_test:
+      - {eval_time: 2m, expr: 'count by (alertname) (ALERTS{alertstate="firing"})', exp_samples: []}
+      - {eval_time: 4m, expr: 'count by (alertname) (ALERTS{alertstate="firing"})', exp_samples: [{labels: '{alertname="WarmpoolCutOff"}', value: 1}]}
+
   - name: a service that stays down fires
     interval: 1m
     input_series:

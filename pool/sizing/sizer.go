@@ -210,7 +210,11 @@ func (t Target) Why(m Measured) string {
 	if t.inUse == 0 {
 		b.WriteString("No leases lately, so ")
 	} else {
-		fmt.Fprintf(&b, "%d for leases at the recent peak (%.1f acquires a second, held %s), plus ", t.inUse, m.Rate, brief(m.Hold))
+		held := "none ended yet"
+		if m.Hold > 0 {
+			held = "held " + brief(m.Hold).String()
+		}
+		fmt.Fprintf(&b, "%d for leases at the recent peak (%.1f acquires a second, %s), plus ", t.inUse, m.Rate, held)
 	}
 	switch {
 	case t.burst > t.limits.Min:

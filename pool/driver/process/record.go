@@ -40,8 +40,7 @@ func Running(pid int) bool {
 	const exiting, killed = 0x4, 0x400
 	fields, err := readStat(pid)
 	if err != nil {
-		// A service that is out of descriptors has learnt nothing of the process.
-		return errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE)
+		return starved(err)
 	}
 	if bytes.ContainsAny(fields[statState], "ZXT") {
 		return false
@@ -86,24 +85,32 @@ func Adopt(dir string) (*Child, error) {
 	}
 	number, _, _ := bytes.Cut(recorded, []byte(" "))
 	pid, _ := strconv.Atoi(string(number))
-	return adopt(pid, func() bool {
+	return adopt(pid, func() (bool, error) {
 		id, err := identity(pid)
-		return err == nil && id == string(recorded)
+		return id == string(recorded), err
 	})
 }
 
-func adopt(pid int, isTheOne func() bool) (*Child, error) {
+// starved reports an error that is this service's own, and says nothing of another process.
+func starved(err error) bool {
+	return errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) || errors.Is(err, unix.ENOMEM)
+}
+
+func adopt(pid int, isTheOne func() (bool, error)) (*Child, error) {
 	// Opened before the check, so that signals go to the process that was checked.
 	fd, err := unix.PidfdOpen(pid, unix.PIDFD_NONBLOCK)
-	if errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) || errors.Is(err, unix.ENOMEM) {
+	if starved(err) {
 		return nil, os.NewSyscallError("pidfd_open", err)
 	} else if err != nil {
 		return nil, ErrGone
 	}
 	file := os.NewFile(uintptr(fd), "pidfd")
 	c := &Child{pid: pid, exited: make(chan struct{})}
-	if c.handle, err = file.SyscallConn(); err != nil || !isTheOne() {
-		return nil, errors.Join(ErrGone, err, file.Close())
+	c.handle, _ = file.SyscallConn()
+	if same, err := isTheOne(); starved(err) {
+		return nil, errors.Join(err, file.Close())
+	} else if !same {
+		return nil, errors.Join(ErrGone, file.Close())
 	}
 	go func() {
 		defer close(c.exited)
@@ -154,11 +161,11 @@ func adoptUnrecorded(dir string) (*Child, error) {
 		return nil, err
 	}
 	for _, p := range all {
-		named := func() bool {
-			argv, _ := p.CmdLine()
-			return len(argv) > 2 && slices.Equal(argv[1:3], NameArguments(dir))
+		named := func() (bool, error) {
+			argv, err := p.CmdLine()
+			return len(argv) > 2 && slices.Equal(argv[1:3], NameArguments(dir)), err
 		}
-		if named() {
+		if is, _ := named(); is {
 			return adopt(p.PID, named)
 		}
 	}
