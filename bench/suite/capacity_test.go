@@ -1,7 +1,6 @@
 package suite
 
 import (
-	"context"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -43,15 +42,15 @@ func (s *service) metric(name string) (sum float64) {
 	return sum
 }
 
-// BenchmarkSizing replays loads on a self-sizing pool of microVMs. The fixed
+// BenchmarkSizing replays loads that the pool was not tuned on, on a self-sizing pool of microVMs. The fixed
 // pool beside it is calculated, in that pool's favour: with hindsight, and
 // with resets that never wait for a core.
 func BenchmarkSizing(b *testing.B) {
 	length := 2 * *rowTime
 	for _, load := range []arrivals.Load{
-		{Name: "steady", Shape: arrivals.Steady(1.8), Hold: 3 * time.Second},
-		{Name: "bursty", Shape: arrivals.Bursty(0.3, 2.8, length/3, length/8), Hold: 4 * time.Second},
-		{Name: "daily", Shape: arrivals.Daily(0.2, 2.8, length), Hold: 4 * time.Second},
+		{Name: "steady", Shape: arrivals.Steady(1.6), Hold: 3 * time.Second},
+		{Name: "bursty", Shape: arrivals.Bursty(0.25, 3, length/4, length/10), Hold: 5 * time.Second},
+		{Name: "daily", Shape: arrivals.Daily(0.15, 3, length), Hold: 5 * time.Second},
 	} {
 		b.Run(load.Name, func(b *testing.B) {
 			load.Length = length
@@ -102,27 +101,5 @@ func BenchmarkPlan(b *testing.B) {
 			r := sound(b, bench.Run(b.Context(), "", bench.Poisson(rate, int(rate*rowTime.Seconds()), hold, *seed), s.library(trivial)))
 			figure(b, "acquire-p95-ms", r.Acquire.P95)
 		})
-	}
-}
-
-// BenchmarkSoak leases for -soak, in place and across tenants, and samples the service at rest.
-func BenchmarkSoak(b *testing.B) {
-	if *soakTime == 0 {
-		return
-	}
-	const samples, rate = 6, 3
-	s := serve(b, pool{driver: "container", level: driver.LevelEnv, min: 4, max: 4})
-	own, strangers := s.library(trivial), bench.Leasing(s.request(), trivial, s.tenants[1])
-	cycle := func(ctx context.Context, lap *bench.Lap) error {
-		if lap.Number%10 == 0 {
-			return strangers(ctx, lap)
-		}
-		return own(ctx, lap)
-	}
-	for sample := range uint64(samples) {
-		r := sound(b, bench.Run(b.Context(), "", bench.Poisson(rate, int(rate*soakTime.Seconds()/samples), 0, *seed+sample), cycle))
-		s.await("rest", func() bool { t := s.status(); return t.GetResetting()+t.GetStarting() == 0 })
-		fmt.Printf("after %d more leases: %.1f MiB resident, %g descriptors, %g goroutines\n",
-			r.Arrivals, s.metric("process_resident_memory_bytes")/(1<<20), s.metric("process_open_fds"), s.metric("go_goroutines"))
 	}
 }

@@ -54,27 +54,47 @@ func BenchmarkBurst(b *testing.B) {
 	figure(b, "last-granted-ms", slowest)
 }
 
-// BenchmarkDensity parks 200 proved microVMs.
-func BenchmarkDensity(b *testing.B) {
-	const size, watch = 200, 5 * time.Second
-	s := serve(b, pool{driver: emulated, level: driver.LevelSnapshot, min: size, max: size})
-	measure := func() (memory, cpu float64) {
-		for _, instance := range s.status().GetInstances() {
-			proc, err := procfs.NewProc(int(instance.GetPid()))
-			must(b, err)
-			maps, mapsErr := proc.ProcSMapsRollup()
-			stat, statErr := proc.Stat()
-			must(b, errors.Join(mapsErr, statErr))
-			memory, cpu = memory+float64(maps.Pss), cpu+stat.CPUTime()
-		}
-		return memory, cpu
+// footprint sums the memory, in MiB, and the processor seconds of some processes.
+func footprint(b *testing.B, pids []int) (proportional, private, cpu float64) {
+	b.Helper()
+	for _, pid := range pids {
+		proc, err := procfs.NewProc(pid)
+		must(b, err)
+		maps, mapsErr := proc.ProcSMapsRollup()
+		stat, statErr := proc.Stat()
+		must(b, errors.Join(mapsErr, statErr))
+		proportional, private, cpu = proportional+float64(maps.Pss)/(1<<20), private+float64(maps.PrivateDirty)/(1<<20), cpu+stat.CPUTime()
 	}
-	_, before := measure()
-	time.Sleep(watch)
-	memory, after := measure()
-	figure(b, "parked", float64(s.status().GetReady()))
-	figure(b, "PSS-MiB-each", memory/size/(1<<20))
-	figure(b, "cores-in-all", (after-before)/watch.Seconds())
+	return proportional, private, cpu
+}
+
+// BenchmarkDensity parks 200 proved microVMs. Its floors are guests that have done less.
+func BenchmarkDensity(b *testing.B) {
+	b.Run("proved", func(b *testing.B) {
+		const size, watch = 200, 5 * time.Second
+		s := serve(b, pool{driver: emulated, level: driver.LevelSnapshot, min: size, max: size})
+		var pids []int
+		for _, instance := range s.status().GetInstances() {
+			pids = append(pids, int(instance.GetPid()))
+		}
+		_, _, before := footprint(b, pids)
+		time.Sleep(watch)
+		proportional, private, after := footprint(b, pids)
+		figure(b, "parked", float64(s.status().GetReady()))
+		figure(b, "PSS-MiB-each", proportional/size)
+		figure(b, "private-MiB-each", private/size)
+		figure(b, "cores-in-all", (after-before)/watch.Seconds())
+	})
+	b.Run("unproved", func(b *testing.B) {
+		instance, err := build(b, emulated, "").Start(b.Context())
+		must(b, err)
+		defer func() { must(b, instance.Destroy(b.Context())) }()
+		_, restored, _ := footprint(b, []int{instance.Machine.PID()})
+		must(b, instance.Warm(b.Context()))
+		_, warmed, _ := footprint(b, []int{instance.Machine.PID()})
+		figure(b, "restored-private-MiB", restored)
+		figure(b, "warmed-private-MiB", warmed)
+	})
 }
 
 // holdings is what a service has on the host.

@@ -1,12 +1,14 @@
 package suite
 
 import (
+	"context"
 	"encoding/json"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/warmpool/warmpool/bench"
+	"github.com/warmpool/warmpool/lease"
 	"github.com/warmpool/warmpool/pool/driver"
 	"github.com/warmpool/warmpool/proofs/receipt"
 )
@@ -20,9 +22,11 @@ func BenchmarkThroughput(b *testing.B) {
 			b.Run(string(level), func(b *testing.B) {
 				p := pool{driver: name, level: level, min: 24, max: 24}
 				if level.InPlace() {
-					p.min = 2 // Only those that anyone may take count towards it.
+					// Only those that anyone may take count towards min.
+					p.min, p.max = 1, 6
 				}
 				s := serve(b, p)
+				s.capacity(s.library(trivial), *rowTime/8) // An emulated guest's first reset is its slowest by far.
 				most, held := s.capacity(s.library(trivial), *rowTime/4), 0.0
 				figure(b, "capacity/s", most)
 				for _, share := range []float64{0.4, 0.7, 0.85, 0.95} {
@@ -38,12 +42,32 @@ func BenchmarkThroughput(b *testing.B) {
 				figure(b, "within-budget/s", held)
 			})
 		}
+		b.Run("no-reset", func(b *testing.B) { figure(b, "capacity/s", commandsAlone(b, name)) })
 		if name != "container" && name != "gvisor" {
 			b.Run("bare-loop", func(b *testing.B) {
 				figure(b, "capacity/s", capacity(b, bench.OnDemand(build(b, name, "").Start, trivial), 4, *rowTime/4, atRest))
 			})
 		}
 	})
+}
+
+// commandsAlone bounds any level's cycles a second: it is the command on leases that are kept.
+func commandsAlone(b *testing.B, name string) float64 {
+	b.Helper()
+	const workers = 4
+	s := serve(b, pool{driver: name, level: driver.LevelSnapshot, min: workers, max: workers})
+	idle := make(chan *lease.Lease, workers)
+	for range workers {
+		l, err := s.tenants[0].Acquire(b.Context(), s.request())
+		must(b, err)
+		idle <- l
+	}
+	return capacity(b, func(ctx context.Context, _ *bench.Lap) error {
+		l := <-idle
+		defer func() { idle <- l }()
+		_, err := l.Run(ctx, trivial...)
+		return err
+	}, workers, *rowTime/8, atRest)
 }
 
 // rungCosts are medians in milliseconds, from receipts.

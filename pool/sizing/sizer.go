@@ -21,7 +21,7 @@ const (
 	Linger = 5 * time.Second
 	// A peak is kept for as long as the last peakArrivals acquires took to
 	// come, up to longestPeak. That bounds the share of restores that only undo a shrink.
-	peakArrivals = 30
+	peakArrivals = 15
 	longestPeak  = time.Minute
 
 	// The spares are enough for this share of recent acquires. It is above 95% because the next ones will differ.
