@@ -59,3 +59,8 @@ const (
 
 // DefaultTemplate is the template of a request that names none.
 const DefaultTemplate = "default"
+
+// Pending reports whether the output has no final state yet.
+func (o *Output) Pending() bool {
+	return o.GetState() == OutputDeclared || o.GetState() == OutputRetrying
+}

@@ -31,28 +31,28 @@ func (s *SQLite) Tenants(ctx context.Context) ([]Tenant, error) {
 }
 
 // PutTenant implements Store.
-func (s *SQLite) PutTenant(ctx context.Context, tenant Tenant, event *api.AuditEvent) error {
+func (s *SQLite) PutTenant(_ context.Context, tenant Tenant, event *api.AuditEvent) error {
 	body, err := json.Marshal(tenant)
 	if err != nil {
 		return err
 	}
-	err = s.write(ctx, func(w writing) error {
-		if _, err := w.exec(ctx, putTenant, tenant.Name, string(body)); err != nil {
+	err = s.writer.write(func() error {
+		if _, err := s.writer.exec(putTenant, tenant.Name, string(body)); err != nil {
 			return err
 		}
-		return w.audit(ctx, event)
+		return s.audit(event)
 	})
 	if err != nil {
 		return err
 	}
-	return s.log.Sync()
+	return s.writer.log.Sync()
 }
 
 func day(t time.Time) string { return t.UTC().Format(time.DateOnly) }
 
-func (w writing) bill(ctx context.Context, record Record) error {
+func (s *SQLite) bill(record Record) error {
 	contract := record.Lease.GetContract()
-	_, err := w.exec(ctx, addUsage,
+	_, err := s.writer.exec(addUsage,
 		contract.GetTenant(), day(record.SeenAt), contract.GetSubject(), contract.GetTemplate(), record.held().Microseconds())
 	return err
 }
@@ -68,11 +68,11 @@ func (s *SQLite) Usage(ctx context.Context, tenant, from, to string) ([]*api.Usa
 }
 
 // Audit implements Store.
-func (s *SQLite) Audit(ctx context.Context, event *api.AuditEvent) error {
-	return s.write(ctx, func(w writing) error { return w.audit(ctx, event) })
+func (s *SQLite) Audit(_ context.Context, event *api.AuditEvent) error {
+	return s.writer.write(func() error { return s.audit(event) })
 }
 
-func (w writing) audit(ctx context.Context, event *api.AuditEvent) error {
+func (s *SQLite) audit(event *api.AuditEvent) error {
 	if event == nil {
 		return nil
 	}
@@ -80,7 +80,7 @@ func (w writing) audit(ctx context.Context, event *api.AuditEvent) error {
 	if err != nil {
 		return err
 	}
-	_, err = w.exec(ctx, insertEvent, event.GetTime().AsTime().UnixNano(), event.GetTenant(), event.GetLease() != "", body)
+	_, err = s.writer.exec(insertEvent, event.GetTime().AsTime().UnixNano(), event.GetTenant(), event.GetLease() != "", body)
 	return err
 }
 
@@ -109,14 +109,14 @@ func (s *SQLite) Events(ctx context.Context, tenant string, cursor int64, limit 
 }
 
 // pruneHistory reads only the oldest audit events, because acquires wait while it runs.
-func (w writing) pruneHistory(ctx context.Context, now time.Time) error {
+func (s *SQLite) pruneHistory(now time.Time) error {
 	horizon := now.Add(-HistoryAge)
 	for query, bound := range map[string]any{
 		"DELETE FROM audit WHERE about_lease AND seq <= (SELECT MAX(seq) FROM audit) - ?":             MaxLeaseEvents,
 		"DELETE FROM audit WHERE seq IN (SELECT seq FROM audit ORDER BY seq LIMIT 2000) AND time < ?": horizon.UnixNano(),
 		"DELETE FROM usage WHERE tenant IN (SELECT name FROM tenants) AND day < ?":                    day(horizon),
 	} {
-		if _, err := w.tx.ExecContext(ctx, query, bound); err != nil {
+		if _, err := s.writer.exec(query, bound); err != nil {
 			return err
 		}
 	}

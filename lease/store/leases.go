@@ -33,7 +33,7 @@ const (
 )
 
 // Create implements Store.
-func (s *SQLite) Create(ctx context.Context, record Record, event *api.AuditEvent) error {
+func (s *SQLite) Create(_ context.Context, record Record, event *api.AuditEvent) error {
 	lease, contract := record.Lease, record.Lease.GetContract()
 	body, err := proto.Marshal(lease)
 	if err != nil {
@@ -43,8 +43,8 @@ func (s *SQLite) Create(ctx context.Context, record Record, event *api.AuditEven
 	if err != nil {
 		return err
 	}
-	return s.write(ctx, func(w writing) error {
-		added, err := w.exec(ctx, insertLease,
+	return s.writer.write(func() error {
+		added, err := s.writer.exec(insertLease,
 			lease.GetId(), contract.GetTenant(), lease.GetState(), contract.GetTemplate(), contract.GetSubject(),
 			contract.GetRunId(), string(labels), len(lease.GetOutputs()) > 0,
 			record.IdempotencyKey, record.RequestMAC, record.SeenAt.UnixNano(), body, record.Resume)
@@ -54,12 +54,12 @@ func (s *SQLite) Create(ctx context.Context, record Record, event *api.AuditEven
 		if added == 0 {
 			return ErrDuplicate
 		}
-		return w.audit(ctx, event)
+		return s.audit(event)
 	})
 }
 
 // Update implements Store.
-func (s *SQLite) Update(ctx context.Context, record Record, event *api.AuditEvent) error {
+func (s *SQLite) Update(_ context.Context, record Record, event *api.AuditEvent) error {
 	lease := record.Lease
 	body, err := proto.Marshal(lease)
 	if err != nil {
@@ -70,8 +70,8 @@ func (s *SQLite) Update(ctx context.Context, record Record, event *api.AuditEven
 	if ended {
 		retainUntil = record.RetainUntil.UnixNano()
 	}
-	return s.write(ctx, func(w writing) error {
-		changed, err := w.exec(ctx, updateLease, lease.GetState(), record.SeenAt.UnixNano(), retainUntil,
+	return s.writer.write(func() error {
+		changed, err := s.writer.exec(updateLease, lease.GetState(), record.SeenAt.UnixNano(), retainUntil,
 			rowOverhead+len(body)+len(record.Receipt), body, record.Receipt, record.Resume, lease.GetId())
 		if err != nil {
 			return err
@@ -80,11 +80,11 @@ func (s *SQLite) Update(ctx context.Context, record Record, event *api.AuditEven
 			return ErrEnded
 		}
 		if ended {
-			if err := w.bill(ctx, record); err != nil {
+			if err := s.bill(record); err != nil {
 				return err
 			}
 		}
-		return w.audit(ctx, event)
+		return s.audit(event)
 	})
 }
 
@@ -105,7 +105,7 @@ func (s *SQLite) get(ctx context.Context, query string, args ...any) (Record, er
 		seenAt, retainUntil int64
 	)
 	// Watching a context would cost more than the look-up.
-	err := s.statements[query].QueryRowContext(context.WithoutCancel(ctx), args...).
+	err := s.lookups[query].QueryRowContext(context.WithoutCancel(ctx), args...).
 		Scan(&body, &record.IdempotencyKey, &record.RequestMAC, &seenAt, &retainUntil, &record.Receipt, &record.Resume)
 	if errors.Is(err, sql.ErrNoRows) {
 		return Record{}, ErrNotFound
@@ -171,13 +171,13 @@ func (s *SQLite) Prunable(ctx context.Context, now time.Time, maxBytes int64) ([
 }
 
 // Prune implements Store.
-func (s *SQLite) Prune(ctx context.Context, now time.Time, ids []string) error {
-	return s.write(ctx, func(w writing) error {
+func (s *SQLite) Prune(_ context.Context, now time.Time, ids []string) error {
+	return s.writer.write(func() error {
 		for _, id := range ids {
-			if _, err := w.exec(ctx, deleteLease, id); err != nil {
+			if _, err := s.writer.exec(deleteLease, id); err != nil {
 				return err
 			}
 		}
-		return w.pruneHistory(ctx, now)
+		return s.pruneHistory(now)
 	})
 }

@@ -3,8 +3,10 @@ package store
 import (
 	"encoding/json"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 )
 
@@ -76,6 +78,13 @@ func (o *outbox) newest(id string) *write {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	return o.last[id]
+}
+
+// latest is the newest write of each lease.
+func (o *outbox) latest() []*write {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return slices.Collect(maps.Values(o.last))
 }
 
 func (o *outbox) len() int {

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/url"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -62,6 +63,8 @@ type Redis struct {
 	client redis.UniversalClient
 	node   string
 	outbox *outbox
+	// batchers has a *batcher[*scriptCall] for each tenant, so that a shard which hangs holds up no other.
+	batchers sync.Map
 	// epoch names this node's stay in the pool, and writes counts what it has sent.
 	epoch, writes atomic.Int64
 	// inContact is whether the last Join or Beat succeeded. While not, nothing else is tried.

@@ -4,11 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
 
+	"github.com/redis/go-redis/v9"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -77,9 +79,7 @@ func recordOf[Text string | []byte](fields map[string]Text) (Record, error) {
 
 // holdsQuota is true while a lease is active, and while its instance is held for its outputs.
 func holdsQuota(lease *api.Lease) bool {
-	return lease.GetState() == api.StateActive || lease.GetState() == api.StateEnding && slices.ContainsFunc(lease.GetOutputs(), func(o *api.Output) bool {
-		return o.GetState() == api.OutputDeclared || o.GetState() == api.OutputRetrying
-	})
+	return lease.GetState() == api.StateActive || lease.GetState() == api.StateEnding && slices.ContainsFunc(lease.GetOutputs(), (*api.Output).Pending)
 }
 
 // endedKey is of the ended leases by their retention: those with outputs, or those without.
@@ -90,7 +90,7 @@ func endedKey(tenant string, outputs bool) string {
 	return tenantKey(tenant) + "ended"
 }
 
-func (r *Redis) send(ctx context.Context, w *write) error {
+func (r *Redis) send(w *write) error {
 	record, lease, contract := w.record, w.record.Lease, w.record.Lease.GetContract()
 	prefix, today := tenantKey(contract.GetTenant()), day(record.SeenAt)
 	keys := []string{
@@ -109,8 +109,9 @@ func (r *Redis) send(ctx context.Context, w *write) error {
 	for name, value := range w.Fields {
 		args = append(args, name, value)
 	}
-	answer, err := r.run(ctx, writeScript, keys, args...)
-	switch word, number, _ := strings.Cut(answer, " "); word {
+	call := &scriptCall{keys: keys, args: args}
+	r.batcherOf(contract.GetTenant()).do(call)
+	switch word, number, _ := strings.Cut(call.answer, " "); word {
 	case "duplicate":
 		return ErrDuplicate
 	case "ended":
@@ -123,22 +124,61 @@ func (r *Redis) send(ctx context.Context, w *write) error {
 		wait, _ := strconv.ParseInt(number, 10, 64)
 		return &RateError{time.Duration(wait) * time.Microsecond}
 	default:
-		return err
+		return call.err
 	}
 }
 
-func (r *Redis) sendNew(ctx context.Context, op string, record Record, event *api.AuditEvent) error {
+// scriptCall is one run of write.lua.
+type scriptCall struct {
+	keys   []string
+	args   []any
+	answer string
+	err    error
+}
+
+func (r *Redis) batcherOf(tenant string) *batcher[*scriptCall] {
+	b, known := r.batchers.Load(tenant)
+	if !known {
+		b, _ = r.batchers.LoadOrStore(tenant, &batcher[*scriptCall]{run: r.runWrites})
+	}
+	return b.(*batcher[*scriptCall])
+}
+
+// runWrites has no context, so that a caller knows whether its write took place as often as it can.
+func (r *Redis) runWrites(calls []*scriptCall) {
+	ctx := context.Background()
+	if !r.inContact.Load() {
+		for _, call := range calls {
+			call.err = ErrCutOff
+		}
+		return
+	}
+	commands, pipe := make([]*redis.Cmd, len(calls)), r.client.Pipeline()
+	for i, call := range calls {
+		commands[i] = writeScript.EvalSha(ctx, pipe, call.keys, call.args...)
+	}
+	_, _ = pipe.Exec(ctx) // Each command has its own error.
+	for i, call := range calls {
+		if answer, err := commands[i].Text(); redis.HasErrorPrefix(err, "NOSCRIPT") {
+			call.answer, call.err = r.run(ctx, writeScript, call.keys, call.args...)
+		} else {
+			call.answer, call.err = answer, unreachable(err)
+		}
+	}
+}
+
+func (r *Redis) sendNew(op string, record Record, event *api.AuditEvent) error {
 	w, err := r.newWrite(op, record, event)
 	if err != nil {
 		return err
 	}
-	return r.send(ctx, w)
+	return r.send(w)
 }
 
 // Create implements Store, and applies the record's Quota in the same step.
 // A record that may or may not have been stored is taken back at the next Flush.
-func (r *Redis) Create(ctx context.Context, record Record, event *api.AuditEvent) error {
-	err := r.sendNew(ctx, "create", record, event)
+func (r *Redis) Create(_ context.Context, record Record, event *api.AuditEvent) error {
+	err := r.sendNew("create", record, event)
 	if !errors.Is(err, ErrUnreachable) || errors.Is(err, ErrCutOff) {
 		return err
 	}
@@ -157,28 +197,28 @@ func (r *Redis) about(tenant string) Record {
 }
 
 // Admits returns what Create would now, and changes nothing.
-func (r *Redis) Admits(ctx context.Context, tenant, idempotencyKey string, quota Quota) error {
+func (r *Redis) Admits(_ context.Context, tenant, idempotencyKey string, quota Quota) error {
 	record := r.about(tenant)
 	record.IdempotencyKey, record.Quota = idempotencyKey, quota
-	return r.sendNew(ctx, "check", record, nil)
+	return r.sendNew("check", record, nil)
 }
 
 // Audit implements Store.
-func (r *Redis) Audit(ctx context.Context, event *api.AuditEvent) error {
-	return r.sendNew(ctx, "audit", r.about(event.GetTenant()), event)
+func (r *Redis) Audit(_ context.Context, event *api.AuditEvent) error {
+	return r.sendNew("audit", r.about(event.GetTenant()), event)
 }
 
 // Update implements Store. A receipt from the lease's own node replaces one from Lose.
-func (r *Redis) Update(ctx context.Context, record Record, event *api.AuditEvent) error {
+func (r *Redis) Update(_ context.Context, record Record, event *api.AuditEvent) error {
 	w, err := r.newWrite("update", record, event)
 	if err != nil {
 		return err
 	}
 	if record.Lease.GetState() == api.StateActive {
-		return r.send(ctx, w)
+		return r.send(w)
 	}
 	if r.outbox.newest(record.Lease.GetId()) == nil {
-		if err := r.send(ctx, w); !errors.Is(err, ErrUnreachable) {
+		if err := r.send(w); !errors.Is(err, ErrUnreachable) {
 			return err
 		}
 	}
@@ -187,19 +227,19 @@ func (r *Redis) Update(ctx context.Context, record Record, event *api.AuditEvent
 
 // Lose is Update for the lease of a node that was condemned in this epoch. It
 // returns ErrEnded if the lease has its receipt, or its node has written it in a later epoch.
-func (r *Redis) Lose(ctx context.Context, epoch int64, record Record, event *api.AuditEvent) error {
+func (r *Redis) Lose(_ context.Context, epoch int64, record Record, event *api.AuditEvent) error {
 	w, err := r.newWrite("lose", record, event)
 	if err != nil {
 		return err
 	}
 	w.Stamp = stampOf(epoch+1, 0)
-	return r.send(ctx, w)
+	return r.send(w)
 }
 
 // Flush sends what waits in the outbox, in order.
-func (r *Redis) Flush(ctx context.Context) error {
+func (r *Redis) Flush(context.Context) error {
 	return r.outbox.drain(func(w *write) error {
-		if err := r.send(ctx, w); !errors.Is(err, ErrEnded) {
+		if err := r.send(w); !errors.Is(err, ErrEnded) {
 			return err
 		}
 		return nil
@@ -208,3 +248,23 @@ func (r *Redis) Flush(ctx context.Context) error {
 
 // Unsent counts the writes in the outbox.
 func (r *Redis) Unsent() int { return r.outbox.len() }
+
+// Freed lists, by tenant, the leases whose quota a write in the outbox gives back.
+func (r *Redis) Freed() map[string][]string {
+	freed := map[string][]string{}
+	for _, w := range r.outbox.latest() {
+		if lease := w.record.Lease; w.Op == "void" || !holdsQuota(lease) {
+			tenant := lease.GetContract().GetTenant()
+			freed[tenant] = append(freed[tenant], lease.GetId())
+		}
+	}
+	return freed
+}
+
+// Free gives back the quota of what another node has Freed, ahead of that node's own writes.
+func (r *Redis) Free(ctx context.Context, freed map[string][]string) error {
+	_, err := gather(ctx, r, slices.Collect(maps.Keys(freed)), func(p redis.Pipeliner, tenant string) *redis.IntCmd {
+		return p.SRem(ctx, tenantKey(tenant)+"held", freed[tenant])
+	})
+	return err
+}

@@ -15,7 +15,8 @@ CREATE TABLE leases (
     retain_until    INTEGER NOT NULL DEFAULT 0,
     bytes           INTEGER NOT NULL DEFAULT 0,
     lease           BLOB NOT NULL,
-    receipt         BLOB
+    receipt         BLOB,
+    resume          BLOB
 ) STRICT;
 CREATE INDEX leases_by_tenant ON leases (tenant, id);
 CREATE INDEX leases_unfinished ON leases (id) WHERE state != 'ended';

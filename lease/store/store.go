@@ -69,7 +69,7 @@ type Record struct {
 	SeenAt time.Time
 	// Resume is what a restarted service needs to carry the lease on, encrypted. It is empty once the lease has ended.
 	Resume []byte
-	// Receipt is the signed envelope. It and RetainUntil are set once the lease has ended.
+	// Receipt is the signed receipt, as the service packs it. It and RetainUntil are set once the lease has ended.
 	Receipt     []byte
 	RetainUntil time.Time
 	// Quota is not stored. A shared store applies it in Create; any other leaves that to its one node.

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -259,6 +260,29 @@ func TestEveryAcknowledgedRecordSurvivesSIGKILL(t *testing.T) {
 	}
 }
 
+func TestAWriteThatFailsLeavesNothingAndSparesThoseThatShareItsCommit(t *testing.T) {
+	const writers, each = 16, 80
+	s := openAt(t, fromSQL(t, string(must(os.ReadFile("testdata/format-2.sql")))+
+		"CREATE TRIGGER broken BEFORE INSERT ON audit WHEN new.tenant = 'bad' BEGIN SELECT RAISE(FAIL, 'no room'); END"))
+	var all sync.WaitGroup
+	for w := range writers {
+		all.Go(func() {
+			for i := range each {
+				record := active(100+w*each+i, []string{"good", "good", "good", "bad"}[(w+i)%4])
+				err := s.Create(t.Context(), record, eventOf(record))
+				_, missing := s.Get(t.Context(), record.Lease.GetId())
+				if bad := record.Lease.GetContract().GetTenant() == "bad"; (err != nil) != bad || (missing != nil) != bad {
+					t.Errorf("%v: %v, and then %v", record.Lease, err, missing)
+				}
+			}
+		})
+	}
+	all.Wait()
+	if events, _, _ := s.Events(t.Context(), "good", 0, writers*each); len(events) != writers*each*3/4 {
+		t.Errorf("%d audit events", len(events))
+	}
+}
+
 func fromSQL(tb testing.TB, script string) string {
 	path := filepath.Join(tb.TempDir(), "records.db")
 	db := must(sql.Open("sqlite", path))
@@ -267,11 +291,11 @@ func fromSQL(tb testing.TB, script string) string {
 	return path
 }
 
-func TestFormatOneIsStillRead(t *testing.T) {
-	s := openAt(t, fromSQL(t, string(must(os.ReadFile("testdata/format-1.sql")))))
+func TestFormatTwoIsStillRead(t *testing.T) {
+	s := openAt(t, fromSQL(t, string(must(os.ReadFile("testdata/format-2.sql")))))
 	record := must(s.GetByKey(t.Context(), "acme", "job-7"))
 	if record.Lease.GetContract().GetSubject() != "alice" || record.Lease.GetEndReason() != api.EndReleased ||
-		string(record.Receipt) != "{}" || !record.RetainUntil.Equal(noon.Add(time.Hour+time.Minute)) {
+		string(record.Receipt) != "{}" || string(record.Resume) != "\x03\x04" || !record.RetainUntil.Equal(noon.Add(time.Hour+time.Minute)) {
 		t.Errorf("the lease: %+v", record)
 	}
 	if tenants := must(s.Tenants(t.Context())); len(tenants) != 1 || tenants[0].MaxLeases != 3 || tenants[0].Keys[0].SHA256 != "00ff" {
@@ -284,13 +308,6 @@ func TestFormatOneIsStillRead(t *testing.T) {
 		t.Errorf("the audit log: %v", events)
 	}
 	whole(t, s, active(2, "acme"), 0, 0)
-}
-
-func TestFormatTwoIsStillRead(t *testing.T) {
-	s := openAt(t, fromSQL(t, string(must(os.ReadFile("testdata/format-2.sql")))))
-	if record := must(s.Get(t.Context(), "ls-2")); record.Lease.GetId() != "ls-2" || string(record.Resume) != "\x01\x02" {
-		t.Errorf("the lease: %+v", record)
-	}
 }
 
 func TestWhatIsNotOurFormatIsRefusedByName(t *testing.T) {
