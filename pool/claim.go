@@ -20,6 +20,8 @@ type Request struct {
 	Subject string
 	// Wait is how long to wait when none is ready. The pool grows even if it is zero.
 	Wait time.Duration
+	// RefillLater leaves replacing an instance that was ready to Claim.Refill, so that the caller can be answered first.
+	RefillLater bool
 }
 
 // Claim is the right to one instance, until it is released. The instance may be parked.
@@ -52,7 +54,9 @@ func (p *Pool[I]) Acquire(ctx context.Context, request Request) (*Claim[I], erro
 		return nil, err
 	}
 	w := g.enqueue(binding{request.Tenant, request.Subject})
-	p.settle(g)
+	if g.serve(); w.claim == nil || !request.RefillLater {
+		p.settle(g)
+	}
 	if w.claim != nil {
 		w.claim.Warm = true
 	} else {
@@ -60,6 +64,13 @@ func (p *Pool[I]) Acquire(ctx context.Context, request Request) (*Claim[I], erro
 	}
 	g.meters.observe(w.claim != nil && w.claim.Warm, p.clock.Since(w.since), g.Budget, w.err)
 	return w.claim, w.err
+}
+
+// Refill starts what Request.RefillLater put off, unless something else has.
+func (c *Claim[I]) Refill() {
+	c.pool.mu.Lock()
+	defer c.pool.mu.Unlock()
+	c.pool.settle(c.slot.version.group)
 }
 
 func (g *group[I]) enqueue(holder binding) *waiter[I] {

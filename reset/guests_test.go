@@ -129,7 +129,7 @@ func TestEachLevelCleansARealGuestForItsSubjectAndClimbsForAnother(t *testing.T)
 				if len(signed.Receipt.Rungs) != rungs {
 					t.Errorf("rungs: %+v", signed.Receipt.Rungs)
 				}
-				chain = append(chain, signed.Envelope)
+				chain = append(chain, signed.Envelope.Text())
 			}
 			if kept := machines[0] == machines[1]; kept != level.InPlace() || machines[2] == machines[1] {
 				t.Errorf("machines of a, a and b: %q", machines)

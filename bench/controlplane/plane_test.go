@@ -66,14 +66,15 @@ func agree(channel io.ReadWriteCloser) {
 	}
 }
 
-func standIns(t *template.Template) func(context.Context) (*template.Instance, error) {
+// standIns share one folder, since making it is a machine's cost.
+func standIns(t *template.Template, dir string) func(context.Context) (*template.Instance, error) {
 	return func(ctx context.Context) (*template.Instance, error) {
 		host, agent := net.Pipe()
 		go agree(agent)
 		conn, err := guest.Connect(ctx, host, guest.Options{})
 		m := &machine{exited: make(chan struct{})}
 		m.exit = sync.OnceFunc(func() { close(m.exited) })
-		return &template.Instance{ID: "vm-" + rand.Text()[:16], Template: t, Machine: m, Guest: conn}, err
+		return &template.Instance{ID: "vm-" + rand.Text()[:16], Dir: dir, Template: t, Machine: m, Guest: conn}, err
 	}
 }
 
@@ -106,7 +107,7 @@ func start(b *testing.B, kind string, live, spare int) *plane {
 	prover := must(proofs.New(proofs.Config{Broker: config.Broker}))
 	defer prover.Close()
 	built := must(template.Build(ctx, templatetest.Config(b)))
-	ladder := must(reset.StandIn(ctx, reset.Config{Template: built, Prover: prover, Logger: log, Metrics: reset.NewMetrics(metrics)}, standIns(built)))
+	ladder := must(reset.StandIn(ctx, reset.Config{Template: built, Prover: prover, Logger: log, Metrics: reset.NewMetrics(metrics)}, standIns(built, dir)))
 
 	var peers tenant.Peers
 	var member *cluster.Cluster

@@ -79,7 +79,7 @@ type Cluster struct {
 	listener  net.Listener
 	server    *http.Server
 	transport *http.Transport
-	// service and tenants are set by Start, before anything that uses them runs.
+	// service and tenants are set by Start, with beating held. Until then only heartbeats run.
 	service *service.Service
 	tenants *tenant.Registry
 
@@ -137,13 +137,15 @@ func Join(ctx context.Context, config Config, host Host) (_ *Cluster, err error)
 	}
 	roll, err := c.records.Join(ctx, c.news(stateStarting))
 	if err == nil {
+		c.heardSince, c.metrics = time.Now(), newMetrics(host.Registerer, c)
+		c.takeRoll(roll)
+		// Adopting leases may take longer than the others wait for a silent node.
+		c.loops.Go(func() { c.every(c.beat) })
 		err = c.records.Flush(ctx)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("join the pool: %w", err)
 	}
-	c.heardSince, c.metrics = time.Now(), newMetrics(host.Registerer, c)
-	c.takeRoll(roll)
 	return c, nil
 }
 
@@ -155,13 +157,14 @@ func (c *Cluster) Records() *store.Redis { return c.records }
 
 // Start serves other nodes' calls with api, and returns the handler for clients, which passes theirs on where it must.
 func (c *Cluster) Start(ctx context.Context, svc *service.Service, tenants *tenant.Registry, api http.Handler) http.Handler {
+	c.beating.Lock()
 	c.service, c.tenants = svc, tenants
+	c.beating.Unlock()
 	c.unconfirmed.Store(true)
 	c.server.Handler = c.linkHandler(api)
 	c.loops.Go(func() { _ = c.server.Serve(c.listener) })
 	c.beat(ctx)
 	c.tellAll(ctx, rollPath, nil)
-	c.loops.Go(func() { c.every(c.beat) })
 	c.loops.Go(func() { c.every(c.catchUp) })
 	c.loops.Go(func() { c.every(c.watchPeers) })
 	c.log.InfoContext(ctx, "joined the pool", "node", c.id, "link", c.config.Advertise, "store", store.RedactURL(c.config.Store))
@@ -212,6 +215,7 @@ func (c *Cluster) leave(ctx context.Context) error {
 
 func (c *Cluster) release() error {
 	c.stop()
+	c.loops.Wait()
 	if c.listener != nil {
 		_ = c.listener.Close() // The server has closed it, if it served.
 		c.transport.CloseIdleConnections()

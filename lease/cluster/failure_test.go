@@ -53,7 +53,8 @@ func TestANodeCutOffFromRedisAdmitsNothingAndItsReceiptsArriveLater(t *testing.T
 	s := newSite(t)
 	s.lostAfter = 2 * time.Second
 	ctx, a, b := t.Context(), s.add("a", single), s.add("b", single)
-	kept, released := acquire(t, b.Client, &api.AcquireRequest{Template: "b"}).GetId(), acquire(t, b.Client, &api.AcquireRequest{Template: "b"}).GetId()
+	user := a.As(must(a.Operator.CreateTenant(ctx, &api.CreateTenantRequest{Name: "one", MaxLeases: 1})).GetKey())
+	kept, released := acquire(t, b.Client, &api.AcquireRequest{Template: "b"}).GetId(), acquire(t, user, &api.AcquireRequest{Template: "b"}).GetId()
 	expiring := acquire(t, b.Client, &api.AcquireRequest{Template: "b", Ttl: "4s"}).GetId()
 	b.store.Set(redistest.Refused)
 	b.sees(t, "b", api.NodeCutOff)
@@ -63,7 +64,13 @@ func TestANodeCutOffFromRedisAdmitsNothingAndItsReceiptsArriveLater(t *testing.T
 	refused(t, api.ReasonUnavailable, acquired, err)
 	renewed, err := a.Leases.Renew(ctx, &api.RenewRequest{Lease: expiring})
 	refused(t, api.ReasonUnavailable, renewed, err)
+	acquired, err = user.Leases.Acquire(ctx, &api.AcquireRequest{})
+	refused(t, api.ReasonQuotaExceeded, acquired, err)
 	must(a.Leases.Release(ctx, &api.ReleaseRequest{Lease: released, Wait: true}))
+	eventually(t, "the released lease's quota is free", func() bool {
+		_, err := user.Leases.Acquire(ctx, &api.AcquireRequest{})
+		return err == nil
+	})
 	eventually(t, "the lease has expired", func() bool { return b.lease(t, expiring).GetState() == api.StateEnded })
 	eventually(t, "lost_after has passed twice", func() bool { return time.Since(a.nodes(t)["b"].GetHeardAt().AsTime()) > 2*s.lostAfter })
 	shell(t, a.library(t, a.Key).Lease(kept), "true")

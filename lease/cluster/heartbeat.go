@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"sync"
 	"time"
@@ -35,7 +36,9 @@ func (c *Cluster) beat(ctx context.Context) {
 	}
 	if err == nil {
 		c.takeRoll(roll)
-		if roll.Revision != c.revision {
+		if c.tenants == nil {
+			roll.Revision = unknownRevision
+		} else if roll.Revision != c.revision {
 			err = c.tenants.Refresh(ctx)
 		}
 	}
@@ -108,11 +111,30 @@ func (c *Cluster) watchPeers(ctx context.Context) {
 	watching.Wait()
 }
 
+// pong answers a ping.
+type pong struct {
+	Node string `json:"node"`
+	// Freed is what the node cannot tell Redis itself.
+	Freed map[string][]string `json:"freed"`
+}
+
+// ping reports whether a late peer answers, and frees the quota of the leases that it has ended meanwhile.
+func (c *Cluster) ping(ctx context.Context, p *peer) bool {
+	var answer pong
+	if text, err := c.tell(ctx, p, pingPath, nil); err != nil || json.Unmarshal(text, &answer) != nil || answer.Node != p.id {
+		return false
+	}
+	if err := c.records.Free(ctx, answer.Freed); err != nil {
+		c.log.DebugContext(ctx, "quota not yet freed", "node", p.id, "error", err)
+	}
+	return true
+}
+
 func (c *Cluster) judge(ctx context.Context, p *peer, m store.Member, fit bool) error {
 	if !m.Lost {
-		id, _ := c.tell(ctx, p, pingPath, nil)
+		answered := c.ping(ctx, p)
 		p.mu.Lock()
-		if p.mute = id != p.id; !p.mute {
+		if p.mute = !answered; !p.mute {
 			p.answered = time.Now()
 		}
 		silent := min(m.Silent, time.Since(p.answered))

@@ -102,7 +102,9 @@ func errandOf(ctx context.Context) string {
 func (c *Cluster) linkHandler(clients http.Handler) http.Handler {
 	nodes, calls := http.NewServeMux(), http.NewServeMux()
 	c.service.Register(calls)
-	nodes.HandleFunc(pingPath, func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, c.id) })
+	nodes.HandleFunc(pingPath, func(w http.ResponseWriter, _ *http.Request) {
+		_ = json.NewEncoder(w).Encode(pong{c.id, c.records.Freed()}) //nolint:errchkjson // The peer asks again.
+	})
 	nodes.HandleFunc(rollPath, func(http.ResponseWriter, *http.Request) { c.beat(c.life) })
 	nodes.HandleFunc(tenantPath, func(_ http.ResponseWriter, r *http.Request) {
 		var changed store.Tenant
@@ -165,21 +167,20 @@ func relayed(p *peer, err error) error {
 }
 
 // tell makes one of the nodes' own calls.
-func (c *Cluster) tell(ctx context.Context, p *peer, path string, body []byte) (string, error) {
+func (c *Cluster) tell(ctx context.Context, p *peer, path string, body []byte) ([]byte, error) {
 	ctx, cancel := context.WithTimeout(ctx, min(linkHang, c.config.LostAfter/2))
 	defer cancel()
 	request, err := http.NewRequestWithContext(ctx, http.MethodPost, "https://"+p.address+path, bytes.NewReader(body))
 	if err != nil {
-		return "", err
+		return nil, err
 	}
 	request.Header.Set(kindHeader, kindNode)
 	response, err := c.transport.RoundTrip(request)
 	if err != nil {
-		return "", err
+		return nil, err
 	}
 	defer response.Body.Close()
-	answer, err := io.ReadAll(response.Body)
-	return string(answer), err
+	return io.ReadAll(response.Body)
 }
 
 // tellAll only hurries things: a node that it misses learns the same from its next heartbeat.

@@ -64,7 +64,7 @@ type member struct {
 }
 
 // add starts a node with the template "default", and one of its own name that no other has.
-func (s *site) add(name string, warm pool.Template) *member {
+func (s *site) add(name string, warm pool.Template, changes ...func(*node.Config)) *member {
 	listen := redistest.Address()
 	m := &member{store: redistest.NewProxy(s, s.redis.Addr()), link: redistest.NewProxy(s, listen)}
 	m.Service = servicetest.Start(s, func(c *node.Config) {
@@ -76,6 +76,9 @@ func (s *site) add(name string, warm pool.Template) *member {
 		own := c.Templates[0]
 		own.Build.Name, own.Pool = name, pool.Template{WarmMin: 1, WarmMax: 3}
 		c.Templates = append(c.Templates, own)
+		for _, change := range changes {
+			change(c)
+		}
 	})
 	for _, n := range m.nodes(s.T) {
 		if n.GetSelf() {
@@ -83,6 +86,13 @@ func (s *site) add(name string, warm pool.Template) *member {
 		}
 	}
 	return m
+}
+
+// stateDir outlasts a node. Whatever the last one leaves running there ends with the test.
+func stateDir(t *testing.T) string {
+	dir := t.TempDir()
+	t.Cleanup(func() { check(t, node.Sweep(context.Background(), dir)) })
+	return dir
 }
 
 func (m *member) nodes(t *testing.T) map[string]*api.NodeStatus {

@@ -36,10 +36,14 @@ func (c *Cluster) news(state string) string {
 }
 
 func (c *Cluster) ownState() string {
-	if c.service.Draining() {
+	switch {
+	case c.service == nil:
+		return stateStarting
+	case c.service.Draining():
 		return api.NodeDraining
+	default:
+		return api.NodeServing
 	}
-	return api.NodeServing
 }
 
 // peer is another node at one address.

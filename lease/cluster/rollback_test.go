@@ -6,8 +6,22 @@ import (
 	"testing"
 
 	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/node"
+	"github.com/warmpool/warmpool/pool"
+	"github.com/warmpool/warmpool/pool/driver"
 	"github.com/warmpool/warmpool/proofs/receipt"
 )
+
+// backUp returns a function that starts Redis, once it has been killed, with what it holds now.
+func (s *site) backUp() (restore func()) {
+	log, earlier := filepath.Join(s.redis.Dir, "appendonlydir"), s.TempDir()
+	check(s, os.CopyFS(earlier, os.DirFS(log)))
+	return func() {
+		check(s, os.RemoveAll(log))
+		check(s, os.CopyFS(log, os.DirFS(earlier)))
+		check(s, s.redis.Restart())
+	}
+}
 
 func TestALeaseWhoseEndRedisLostEndsAgainAndFreesItsQuota(t *testing.T) {
 	s := newSite(t)
@@ -15,15 +29,12 @@ func TestALeaseWhoseEndRedisLostEndsAgainAndFreesItsQuota(t *testing.T) {
 	user := a.As(must(a.Operator.CreateTenant(ctx, &api.CreateTenantRequest{Name: "one", MaxLeases: 1})).GetKey())
 	kept := acquire(t, a.Client, &api.AcquireRequest{Template: "a"}).GetId()
 	id := acquire(t, user, &api.AcquireRequest{}).GetId()
-	log, earlier := filepath.Join(s.redis.Dir, "appendonlydir"), t.TempDir()
-	check(t, os.CopyFS(earlier, os.DirFS(log)))
+	restore := s.backUp()
 	must(user.Leases.Release(ctx, &api.ReleaseRequest{Lease: id, Wait: true}))
 
 	s.redis.Kill()
 	a.sees(t, "a", api.NodeCutOff)
-	check(t, os.RemoveAll(log))
-	check(t, os.CopyFS(log, os.DirFS(earlier)))
-	check(t, s.redis.Restart())
+	restore()
 
 	eventually(t, "the lease has ended again", func() bool { return a.lease(t, id).GetEndReason() == api.EndLost })
 	if r := must(verified(t, user, user, id)); len(r.Proofs) > 0 || r.ReusableBy != receipt.ReuseUnknown {
@@ -31,4 +42,29 @@ func TestALeaseWhoseEndRedisLostEndsAgainAndFreesItsQuota(t *testing.T) {
 	}
 	acquire(t, user, &api.AcquireRequest{})
 	must(a.Leases.Renew(ctx, &api.RenewRequest{Lease: kept}))
+}
+
+func TestARestartAfterARollbackRevivesNoLeaseAndUndoesNoTightening(t *testing.T) {
+	s, dir := newSite(t), stateDir(t)
+	inPlace := func(c *node.Config) { c.StateDir, c.Templates[0].Build.Level = dir, driver.LevelEnv }
+	ctx, a := t.Context(), s.add("a", pool.Template{WarmMin: 1, WarmMax: 3}, inPlace)
+	kept, tightened := acquire(t, a.Client, &api.AcquireRequest{Template: "a"}).GetId(), acquire(t, a.Client, &api.AcquireRequest{Template: "a"}).GetId()
+	released := acquire(t, a.Client, &api.AcquireRequest{Subject: "alice"})
+	restore := s.backUp()
+	must(a.Leases.TightenEgress(ctx, &api.TightenEgressRequest{Lease: tightened}))
+	must(a.Leases.Release(ctx, &api.ReleaseRequest{Lease: released.GetId(), Wait: true}))
+	if next := acquire(t, a.Client, &api.AcquireRequest{Subject: "alice"}); next.GetInstance() != released.GetInstance() {
+		t.Fatal("the machine did not outlive its lease")
+	}
+	s.redis.Kill()
+	check(t, a.Node.Leave(ctx))
+	restore()
+
+	a = s.add("a", pool.Template{WarmMin: 1, WarmMax: 3}, inPlace)
+	for _, id := range []string{released.GetId(), tightened} {
+		if got := a.lease(t, id); got.GetState() != api.StateEnded || got.GetEndReason() != api.EndLost {
+			t.Errorf("after the restart: %v", got)
+		}
+	}
+	shell(t, a.library(t, a.Key).Lease(kept), "true")
 }

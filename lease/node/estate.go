@@ -9,8 +9,11 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/warmpool/warmpool/pool/driver"
 	"github.com/warmpool/warmpool/pool/driver/cgroup"
@@ -27,6 +30,11 @@ const (
 )
 
 var errNoDriver = errors.New("its driver does not open")
+
+// hostFaults say nothing of a machine: this service lacks something, and no guest can cause them.
+var hostFaults = []error{
+	unix.EMFILE, unix.ENFILE, unix.ENOMEM, unix.ENOBUFS, unix.ENOSPC, unix.EDQUOT, unix.EROFS, unix.EIO, unix.EINTR, fs.ErrPermission,
+}
 
 // estate is the instances that the last service left. It implements service.Estate.
 type estate struct {
@@ -88,6 +96,8 @@ func (e *estate) adopt(ctx context.Context, incarnations []string) (map[string]*
 				adopted[id] = instance
 			case errors.Is(err, template.ErrIncompatible), errors.Is(err, errNoDriver):
 				refusal = fmt.Errorf("leased instance %s: %w; drain under the release and user that started it, or end its lease with `warmpool sweep`", id, err)
+			case slices.ContainsFunc(hostFaults, func(fault error) bool { return errors.Is(err, fault) }):
+				refusal = fmt.Errorf("leased instance %s cannot be reached: %w; start again once that has passed, or end its lease with `warmpool sweep`", id, err)
 			case !errors.Is(err, fs.ErrNotExist):
 				e.log.WarnContext(ctx, "instance not adopted", "incarnation", id, "error", err)
 			}

@@ -14,7 +14,7 @@ type Folder string
 func (f Folder) path(name string) string { return filepath.Join(string(f), filepath.FromSlash(name)) }
 
 // Put implements Store. The object is on the disk when it returns, because its source is about to be wiped.
-func (f Folder) Put(_ context.Context, name string, content io.Reader, _ int64) error {
+func (f Folder) Put(ctx context.Context, name string, content io.Reader, _ int64) error {
 	path := f.path(name)
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return err
@@ -24,8 +24,7 @@ func (f Folder) Put(_ context.Context, name string, content io.Reader, _ int64) 
 		return err
 	}
 	defer func() { _ = os.Remove(file.Name()) }()
-	_, err = io.Copy(file, content)
-	if err := errors.Join(err, file.Sync(), file.Close()); err != nil {
+	if err := errors.Join(copySynced(file, content), file.Close(), ctx.Err()); err != nil {
 		return err
 	}
 	if err := os.Rename(file.Name(), path); err != nil {
@@ -36,6 +35,17 @@ func (f Folder) Put(_ context.Context, name string, content io.Reader, _ int64) 
 		return err
 	}
 	return errors.Join(folder.Sync(), folder.Close())
+}
+
+// copySynced syncs as it goes, since one sync of a large file could pass for a Stall.
+func copySynced(file *os.File, content io.Reader) error {
+	const step = 64 << 20
+	for {
+		n, err := io.Copy(file, io.LimitReader(content, step))
+		if err = errors.Join(err, file.Sync()); err != nil || n < step {
+			return err
+		}
+	}
 }
 
 // Open implements Store.

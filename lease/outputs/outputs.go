@@ -7,6 +7,7 @@ package outputs
 import (
 	"archive/tar"
 	"bufio"
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -15,6 +16,8 @@ import (
 	"io/fs"
 	"syscall"
 	"time"
+
+	"github.com/jonboulle/clockwork"
 
 	"github.com/warmpool/warmpool/pool/guest"
 	"github.com/warmpool/warmpool/pool/guest/wire"
@@ -35,6 +38,9 @@ const (
 	FormatTar  = "tar"
 )
 
+// Stall is how long a collection may stand still.
+const Stall = time.Minute
+
 var (
 	// ErrMissing means that the guest has nothing at the path.
 	ErrMissing = errors.New("there is no such file or folder")
@@ -42,6 +48,8 @@ var (
 	ErrUnfit = errors.New("it cannot be collected")
 	// ErrStore means that the fault is the store's. What it wraps is for the operator's eyes.
 	ErrStore = errors.New("the output store failed")
+	// ErrStalled means that nothing moved for Stall. With ErrStore it was the store that stood still, and otherwise the guest.
+	ErrStalled = fmt.Errorf("no byte moved for %s", Stall)
 
 	errTooLarge = fmt.Errorf("%w: the lease's outputs are larger than the service allows", ErrUnfit)
 )
@@ -53,11 +61,20 @@ type Object struct {
 	Digest string
 }
 
+// Collector copies from one guest, in which nothing runs any more.
+type Collector struct {
+	Guest *guest.Conn
+	Store Store
+	Clock clockwork.Clock
+}
+
 // Collect stores what the guest has at path as the object name, unless it is above maxBytes.
-func Collect(ctx context.Context, conn *guest.Conn, path string, store Store, name string, maxBytes int64) (Object, error) {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	tree, err := conn.Files("0").Read(ctx, path, true)
+func (c Collector) Collect(ctx context.Context, path, name string, maxBytes int64) (Object, error) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	stall := c.Clock.AfterFunc(Stall, func() { cancel(ErrStalled) })
+	defer stall.Stop()
+	tree, err := c.Guest.Files("0").Read(ctx, path, true)
 	if err != nil {
 		return Object{}, err
 	}
@@ -84,36 +101,32 @@ func Collect(ctx context.Context, conn *guest.Conn, path string, store Store, na
 		write = func(w io.Writer) error { return copyFile(w, tree) }
 	}
 
-	content, pipe := io.Pipe()
 	hash := sha256.New()
-	counted := &limited{to: io.MultiWriter(hash, pipe), left: maxBytes}
-	var readErr error
-	read := make(chan struct{})
-	go func() {
-		readErr = write(counted)
-		close(read)
-		pipe.CloseWithError(readErr)
-	}()
-	stored := store.Put(ctx, name, content, size)
-	if stored != nil {
-		select {
-		case <-read:
-			if readErr != nil {
-				return Object{}, readErr
-			}
-		default:
-			// The store gave up first, so the reader's failure is only its echo.
-			cancel()
-			_ = content.Close()
-			<-read
-		}
-		return Object{}, fmt.Errorf("%w: %w", ErrStore, stored)
-	}
-	if <-read; readErr != nil {
-		return Object{}, readErr
-	}
+	counted := &limited{left: maxBytes, moved: func() { stall.Reset(Stall) }}
+	err = put(ctx, c.Store, name, size, func(w io.Writer) error {
+		counted.to = io.MultiWriter(hash, w)
+		return write(counted)
+	})
 	object.Size, object.Digest = maxBytes-counted.left, fmt.Sprintf("sha256:%x", hash.Sum(nil))
-	return object, nil
+	return object, err
+}
+
+// put stores what write writes. It ends with ctx even where the store cannot, as on a hung mount.
+func put(ctx context.Context, store Store, name string, size int64, write func(io.Writer) error) error {
+	content, pipe := io.Pipe()
+	stored := make(chan error, 2)
+	finish := func(err error) {
+		if err != nil {
+			err = fmt.Errorf("%w: %w", ErrStore, cmp.Or(context.Cause(ctx), err))
+		}
+		content.CloseWithError(err)
+		stored <- err
+	}
+	go func() { finish(store.Put(ctx, name, content, size)) }()
+	defer context.AfterFunc(ctx, func() { finish(context.Cause(ctx)) })()
+	err := write(pipe)
+	pipe.CloseWithError(err)
+	return cmp.Or(err, <-stored)
 }
 
 // copyFile also reads the tree's end, where a guest reports a file that it could not read whole.
@@ -176,8 +189,9 @@ func headerOf(entry *wire.Entry) *tar.Header {
 }
 
 type limited struct {
-	to   io.Writer
-	left int64
+	to    io.Writer
+	left  int64
+	moved func()
 }
 
 func (l *limited) Write(p []byte) (int, error) {
@@ -185,5 +199,6 @@ func (l *limited) Write(p []byte) (int, error) {
 		return 0, errTooLarge
 	}
 	l.left -= int64(len(p))
+	defer l.moved()
 	return l.to.Write(p)
 }

@@ -35,6 +35,8 @@ type Estate interface {
 type bequest struct {
 	store.Record
 	memo *memo
+	// stale is set if the store has lost a later record of it.
+	stale bool
 }
 
 // inherit carries on every lease that the last run left, or ends it as lost.
@@ -46,7 +48,7 @@ func (s *Service) inherit(ctx context.Context) error {
 	}
 	var wanted []string
 	for _, b := range bequests {
-		if b.memo != nil {
+		if b.memo != nil && !b.stale {
 			wanted = append(wanted, b.Lease.GetInstance())
 		}
 	}
@@ -56,10 +58,15 @@ func (s *Service) inherit(ctx context.Context) error {
 	}
 	var adopted []func()
 	for _, b := range bequests {
-		instance := running[b.Lease.GetInstance()]
-		if instance != nil || b.memo != nil && b.Lease.GetState() == api.StateEnding {
+		switch instance := running[b.Lease.GetInstance()]; {
+		case b.stale:
+			err = s.endRolledBack(ctx, b.Lease.GetId())
+		case b.memo != nil && (instance != nil || b.Lease.GetState() == api.StateEnding):
 			adopted = append(adopted, func() { s.adopt(context.WithoutCancel(ctx), b, instance) })
-		} else if err := s.endLost(ctx, b); err != nil {
+		default:
+			err = s.endLost(ctx, b)
+		}
+		if err != nil {
 			return fmt.Errorf("%s: %w", b.Lease.GetId(), err)
 		}
 	}
@@ -85,6 +92,8 @@ func (s *Service) unfinished(ctx context.Context) (all []bequest, err error) {
 			} else if err != nil {
 				b.memo = nil
 				s.log.ErrorContext(ctx, "lease cannot be adopted", "lease", lease.GetId(), "error", err)
+			} else if b.stale, err = s.rolledBack(b); err != nil {
+				return nil, err
 			}
 			all = append(all, b)
 		}
@@ -104,7 +113,7 @@ func (s *Service) adopt(ctx context.Context, b bequest, instance *template.Insta
 	ctx, _ = s.config.Tracer.Start(ctx, "adopted lease", trace.WithNewRoot()) //nolint:spancheck // The lease's end ends it.
 	l := newLive(ctx, s, lease.GetId(), claim)
 	l.record, l.limits, l.env, l.revokedAt, l.adopted = b.Record, m.Limits, m.Env, m.RevokedAt, m.Adopted
-	l.adopted = append(l.adopted, now.UTC())
+	l.adopted, l.revision = append(l.adopted, now.UTC()), m.Revision
 	l.acquired, l.expires, l.lastActive = lease.GetAcquiredAt().AsTime(), lease.GetExpiresAt().AsTime(), now
 	l.freeQuota = s.config.Tenants.Readmit(contract.GetTenant())
 	if lease.GetState() == api.StateEnding {
@@ -141,7 +150,7 @@ func (l *Live) awaitTemplate() {
 	default:
 	}
 	if !l.departed() {
-		l.stopProcesses(l.traced)
+		_ = l.stopProcesses(l.traced) // The snapshot rung ends them if this has not.
 	}
 	select {
 	case <-t.Tried:

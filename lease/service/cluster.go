@@ -187,8 +187,12 @@ func (s *Service) endStale(ctx context.Context) error {
 		if _, creating := s.creating.Load(id); creating || s.inMemory(id) != nil {
 			return nil
 		}
-		return s.giveUp(ctx, id, "it has ended, and the store lost the record of that", "the store lost the record of it", s.config.Store.Update)
+		return s.endRolledBack(ctx, id)
 	})
+}
+
+func (s *Service) endRolledBack(ctx context.Context, id string) error {
+	return s.giveUp(ctx, id, "the store lost its latest record", "the store lost the record of it", s.config.Store.Update)
 }
 
 func (l *Live) endAsGivenUp() {

@@ -149,6 +149,7 @@ func (l *Live) tighten(rules []policy.Rule, keyID string) error {
 func (l *Live) trustBroker() {
 	ctx, cancel := context.WithTimeout(l.ctx, guestHang)
 	defer cancel()
+	l.need()
 	select {
 	case <-l.begun:
 	case <-ctx.Done():

@@ -3,8 +3,6 @@ package service
 import (
 	"context"
 	"errors"
-	"fmt"
-	"slices"
 	"time"
 
 	"github.com/cenkalti/backoff/v4"
@@ -50,6 +48,7 @@ func (l *Live) run() {
 	}
 	close(l.revoked)
 
+	l.need()
 	<-l.begun
 	// A tightening that is under way belongs in the receipt, and must not reach into the reset.
 	l.tightening.Lock()
@@ -63,56 +62,27 @@ func (l *Live) run() {
 
 	draft := receiptOf(l.current().Lease)
 	draft.Revoked, draft.Traffic, draft.Adopted = revokedAt.UTC(), trafficOf(l.grant), l.adopted
+	var last store.Record
 	stored := false
 	signed, err := reset.Release(l.traced, l.claim, reset.Ending{
 		Credentials: l.grant.Credentials(), Receipt: draft, Key: s.config.SigningKey,
 		Keep: func(signed *receipt.Signed) error {
-			err := l.storeLast(l.lastRecord(signed.Envelope))
+			last = l.lastRecord(archive{signed.Envelope, l.earned}.pack())
+			err := l.storeLast(last)
 			stored = err == nil
 			return err
 		},
 	})
 	if err != nil {
 		s.log.ErrorContext(l.traced, "lease has no receipt", "lease", l.id, "error", err)
-		signed = &receipt.Signed{}
+		signed, last = &receipt.Signed{}, l.lastRecord(nil)
 	}
 	if signed.Receipt.Error != "" || err != nil {
 		span.SetStatus(codes.Error, "the clean-up failed")
 	}
 	s.log.InfoContext(l.traced, "lease ended", "lease", l.id, "tenant", ended.GetContract().GetTenant(),
 		"template", ended.GetContract().GetTemplate(), "reason", ended.GetEndReason(), "reusable_by", signed.Receipt.ReusableBy)
-	l.finish(l.lastRecord(signed.Envelope), stored)
-}
-
-// begin overlaps the reply to the acquire. The lease's end does not interrupt
-// it, so that a reset never meets a guest that is half begun.
-func (l *Live) begin() {
-	defer close(l.begun)
-	if l.departed() {
-		return
-	}
-	ctx, span := l.service.config.Tracer.Start(l.traced, "begin")
-	defer span.End()
-	ctx, cancel := context.WithTimeout(ctx, guestHang)
-	defer cancel()
-	defer context.AfterFunc(l.service.patience, cancel)()
-	// Repeated after a restart, which may have come before the first.
-	err := l.instance.Begin(ctx, slices.Concat(l.env, l.grant.Env()))
-	if err == nil {
-		l.mu.Lock()
-		l.env = nil
-		l.mu.Unlock()
-	}
-	if err == nil && (l.adopted == nil || l.check() == nil) {
-		if err = l.grant.Install(ctx); err == nil && l.adopted != nil {
-			l.service.config.Resumed(l)
-		}
-	}
-	if err != nil {
-		span.SetStatus(codes.Error, "the guest did not begin")
-		l.service.log.WarnContext(ctx, "guest did not begin", "lease", l.id, "error", err)
-		l.endForFault("the guest did not get ready for the lease")
-	}
+	l.finish(last, stored)
 }
 
 // revoke may be repeated, and returns when the lease's authority first ended.
@@ -172,23 +142,11 @@ func (l *Live) count(ended *api.Lease) {
 	m.leaseSeconds.WithLabelValues(template).Add(max(l.current().SeenAt.Sub(l.acquired), 0).Seconds())
 }
 
-func (l *Live) lastRecord(envelope []byte) store.Record {
+func (l *Live) lastRecord(packed []byte) store.Record {
 	record := l.current()
 	record.Lease, record.Resume = proto.CloneOf(record.Lease), nil
-	record.Lease.State, record.Receipt, record.RetainUntil = api.StateEnded, envelope, l.service.clock.Now().Add(l.limits.Retention)
+	record.Lease.State, record.Receipt, record.RetainUntil = api.StateEnded, packed, l.service.clock.Now().Add(l.limits.Retention)
 	return record
-}
-
-func (l *Live) storeLast(record store.Record) error {
-	l.saving.Lock()
-	defer l.saving.Unlock()
-	l.handedOn, record.Lease = true, withPackedEvidence(record.Lease, l.earned)
-	err := l.service.config.Store.Update(l.traced, record, nil)
-	if err != nil {
-		err = fmt.Errorf("the receipt of %s: %w", l.id, err)
-		l.service.recordFailed(l.traced, err)
-	}
-	return err
 }
 
 // finish gives out the receipt. Until the store takes it, it is served from memory.
@@ -200,7 +158,8 @@ func (l *Live) finish(record store.Record, stored bool) {
 	close(l.finished)
 	for pause, open := retries(), true; !stored && open; {
 		open = s.sleep(s.closing, pause.NextBackOff())
-		stored = l.storeLast(record) == nil
+		err := l.storeLast(record)
+		stored = err == nil || errors.Is(err, store.ErrEnded)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -13,11 +13,13 @@ import (
 // so renewals and activity need not touch it; it is never late.
 type schedule struct {
 	clock clockwork.Clock
-	// changed wakes the loop when the first time has moved.
+	// changed wakes the loop for a time before its alarm.
 	changed chan struct{}
 
 	mu    sync.Mutex
 	queue queue
+	// alarm is when the loop will next look by itself.
+	alarm time.Time
 }
 
 // appointment is a lease's place in the schedule, guarded by the schedule's mu.
@@ -41,7 +43,7 @@ func (s *schedule) by(live *Live, at time.Time) {
 	default:
 		return
 	}
-	if live.next.place == 1 {
+	if at.Before(s.alarm) {
 		select {
 		case s.changed <- struct{}{}:
 		default:
@@ -62,15 +64,13 @@ func (s *schedule) due() (*Live, time.Time) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	now := s.clock.Now()
-	if len(s.queue) == 0 {
-		return nil, now.Add(time.Hour)
+	if s.alarm = now.Add(time.Hour); len(s.queue) > 0 {
+		s.alarm = s.queue[0].next.at
 	}
-	first := s.queue[0]
-	if first.next.at.After(now) {
-		return nil, first.next.at
+	if s.alarm.After(now) {
+		return nil, s.alarm
 	}
-	heap.Pop(&s.queue)
-	return first, now
+	return heap.Pop(&s.queue).(*Live), now
 }
 
 // run is the one loop that ends leases on time. It never waits for a guest or the store.

@@ -21,9 +21,11 @@ const MaxRequestBytes = 1 << 20
 
 // Register adds the routes of leases and of the operator. Serve mux through Authenticate.
 func (s *Service) Register(mux *http.ServeMux) {
-	handle := func(path string, handler http.Handler) { mux.Handle(path, s.Bounded(handler)) }
-	handle(api.NewLeaseServiceHandler(s, s.HandlerOptions()...))
-	handle(api.NewOperatorServiceHandler(s, s.HandlerOptions()...))
+	path, leases := api.NewLeaseServiceHandler(s, s.HandlerOptions()...)
+	mux.Handle(path, s.Bounded(leases))
+	mux.Handle(api.LeaseServiceAcquireProcedure, replyFirst(s.Bounded(leases)))
+	path, operator := api.NewOperatorServiceHandler(s, s.HandlerOptions()...)
+	mux.Handle(path, s.Bounded(operator))
 	mux.HandleFunc("GET /v1/leases/{lease}/outputs/{number}", s.serveOutput)
 }
 

@@ -2,14 +2,12 @@ package service
 
 import (
 	"context"
-	"errors"
 	"sync"
 	"time"
 
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/trace"
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/broker"
@@ -44,7 +42,10 @@ type Live struct {
 	begun, unauthorised, ending, revoked, finished chan struct{}
 	// left is closed in place of ending, when the lease is left for the next service.
 	left chan struct{}
-	next appointment
+	// needed is closed, by need, when something waits for begun.
+	needed chan struct{}
+	need   func()
+	next   appointment
 
 	// tightening is held while the policy changes, and is taken before saving.
 	tightening sync.Mutex
@@ -52,6 +53,9 @@ type Live struct {
 	saving sync.Mutex
 	// handedOn, which saving guards, is set once the record is another's to write, or is the last.
 	handedOn bool
+	// revision counts the changes to its authority, and marked is its last watermark. saving guards both.
+	revision uint32
+	marked   string
 	// mu guards all below, and is never held while waiting.
 	mu sync.Mutex
 	// record.Lease is replaced and never changed, so it may be read after unlocking.
@@ -69,11 +73,12 @@ type Live struct {
 func newLive(ctx context.Context, s *Service, id string, claim *reset.Claim) *Live {
 	l := &Live{
 		service: s, id: id, claim: claim, instance: claim.Instance.Current(), earned: claim.Instance.Earned(),
-		origin: claim.Instance.Memo(), left: make(chan struct{}),
+		origin: claim.Instance.Memo(), left: make(chan struct{}), needed: make(chan struct{}),
 		traced: trace.ContextWithSpan(context.Background(), trace.SpanFromContext(ctx)),
 		begun:  make(chan struct{}), unauthorised: make(chan struct{}),
 		ending: make(chan struct{}), revoked: make(chan struct{}), finished: make(chan struct{}),
 	}
+	l.need = sync.OnceFunc(func() { close(l.needed) })
 	l.ctx, l.cancel = context.WithCancelCause(l.traced)
 	return l
 }
@@ -107,6 +112,7 @@ func (s *Service) Live(ctx context.Context, id string) (*Live, error) {
 	if err := callerOf(ctx).enter(l.current().Lease); err != nil {
 		return nil, err
 	}
+	l.need()
 	select {
 	case <-l.begun:
 	case <-l.ending:
@@ -172,156 +178,4 @@ func (l *Live) edit(change func(*api.Lease)) {
 func (l *Live) editLocked(change func(*api.Lease)) {
 	l.record.Lease = proto.CloneOf(l.record.Lease)
 	change(l.record.Lease)
-}
-
-// save stores the lease as it now is.
-func (l *Live) save(event *api.AuditEvent) error {
-	l.saving.Lock()
-	defer l.saving.Unlock()
-	if l.handedOn {
-		return store.ErrEnded
-	}
-	if err := l.remember(); err != nil {
-		return err
-	}
-	return l.service.config.Store.Update(l.traced, l.current(), event)
-}
-
-func (l *Live) event(action, keyID, detail string) *api.AuditEvent {
-	return &api.AuditEvent{
-		Time: timestamppb.New(l.service.clock.Now()), Action: action, KeyId: keyID, Detail: detail,
-		Lease: l.id, Tenant: l.current().Lease.GetContract().GetTenant(),
-	}
-}
-
-// check is nil only while the lease is active. It does not wait for the expiry loop to see that its time is up.
-func (l *Live) check() error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.checkLocked()
-}
-
-func (l *Live) checkLocked() error {
-	if l.isLeft() {
-		return shuttingDown()
-	}
-	now := l.service.clock.Now()
-	if at, reason := l.dueLocked(now); !now.Before(at) {
-		l.endLocked(reason, "", "")
-	}
-	if lease := l.record.Lease; lease.GetState() != api.StateActive {
-		return leaseEnded(lease)
-	}
-	return nil
-}
-
-// dueLocked is the earliest that the lease could end by itself, and why it would.
-func (l *Live) dueLocked(now time.Time) (time.Time, string) {
-	if l.service.leaving.Load() {
-		return l.deadline(), api.EndDeadline
-	}
-	idleSince := l.lastActive
-	if l.busy > 0 {
-		idleSince = now
-	}
-	if idle := idleSince.Add(l.limits.IdleTimeout); l.limits.IdleTimeout > 0 && idle.Before(l.expires) {
-		return idle, api.EndIdle
-	}
-	if l.expires.Before(l.deadline()) {
-		return l.expires, api.EndExpired
-	}
-	return l.deadline(), api.EndDeadline
-}
-
-func (l *Live) deadline() time.Time { return l.acquired.Add(l.limits.MaxLifetime) }
-
-// review ends the lease or its authority if their time is up, and schedules the next look.
-func (l *Live) review() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.checkLocked() != nil {
-		return
-	}
-	now := l.service.clock.Now()
-	next, _ := l.dueLocked(now)
-	switch until := l.acquired.Add(l.limits.Authority); {
-	case l.authorityOver:
-	case !now.Before(until):
-		l.authorityOver = true
-		close(l.unauthorised)
-	case until.Before(next):
-		next = until
-	}
-	l.service.schedule.by(l, next)
-}
-
-// end has the lease end for this reason, unless it has for another. keyID is who asked, if anyone did.
-func (l *Live) end(reason, detail, keyID string) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.endLocked(reason, detail, keyID)
-}
-
-func (l *Live) endLocked(reason, detail, keyID string) {
-	if l.record.Lease.GetState() != api.StateActive || l.isLeft() {
-		return
-	}
-	l.record.SeenAt, l.endedBy = l.service.clock.Now(), keyID
-	l.editLocked(func(lease *api.Lease) {
-		lease.State, lease.EndReason, lease.EndDetail = api.StateEnding, reason, detail
-		lease.EndedAt = timestamppb.New(l.record.SeenAt)
-	})
-	l.service.schedule.remove(l)
-	close(l.ending)
-}
-
-// Renew implements api.LeaseServiceHandler.
-func (s *Service) Renew(ctx context.Context, request *api.RenewRequest) (*api.RenewResponse, error) {
-	l, err := s.active(ctx, request.GetLease())
-	if err != nil {
-		return nil, err
-	}
-	ttl, err := shortened("ttl", request.GetTtl(), 0)
-	if err != nil {
-		return nil, err
-	}
-	if ttl == 0 {
-		ttl = l.limits.TTL
-	}
-	if err := l.renew(ctx, ttl); err != nil {
-		return nil, err
-	}
-	l.review()
-	return &api.RenewResponse{Lease: s.shown(l.current().Lease)}, nil
-}
-
-// renew stores the new expiry before it counts, and then looks again whether the lease is active.
-func (l *Live) renew(ctx context.Context, ttl time.Duration) error {
-	l.saving.Lock()
-	defer l.saving.Unlock()
-	if err := l.check(); err != nil {
-		return err
-	}
-	now := l.service.clock.Now()
-	expires := now.Add(min(ttl, l.deadline().Sub(now)))
-	move := func(lease *api.Lease) { lease.ExpiresAt = timestamppb.New(expires) }
-	record := l.current()
-	if record.Lease.GetState() != api.StateActive {
-		return leaseEnded(record.Lease)
-	}
-	record.Lease, record.SeenAt = proto.CloneOf(record.Lease), now
-	move(record.Lease)
-	if err := l.service.config.Store.Update(ctx, record, nil); errors.Is(err, store.ErrEnded) {
-		l.endAsGivenUp()
-	} else if err != nil {
-		return l.service.unrecorded(ctx, err)
-	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if err := l.checkLocked(); err != nil {
-		return err
-	}
-	l.expires, l.record.SeenAt = expires, now
-	l.editLocked(move)
-	return nil
 }

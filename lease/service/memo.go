@@ -11,9 +11,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/broker"
-	"github.com/warmpool/warmpool/lease/store"
 	"github.com/warmpool/warmpool/pool/template"
 	"github.com/warmpool/warmpool/reset"
 )
@@ -31,6 +29,7 @@ type memo struct {
 	Marker    []byte      `json:"marker,omitempty"`
 	RevokedAt time.Time   `json:"revoked_at,omitzero"`
 	Adopted   []time.Time `json:"adopted,omitempty"`
+	Revision  uint32      `json:"revision,omitempty"`
 }
 
 // sealer encrypts memos, each for its own lease.
@@ -71,7 +70,7 @@ func (s sealer) open(lease string, sealed []byte) (*memo, error) {
 
 // remember brings the record's memo up to date. The caller holds saving.
 func (l *Live) remember() error {
-	m := memo{Limits: l.limits, Grant: l.grant.State(), Instance: l.origin, Marker: l.instance.Marker(), Adopted: l.adopted}
+	m := memo{Limits: l.limits, Grant: l.grant.State(), Instance: l.origin, Marker: l.instance.Marker(), Adopted: l.adopted, Revision: l.revision}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	m.Env, m.RevokedAt = l.env, l.revokedAt
@@ -80,21 +79,4 @@ func (l *Live) remember() error {
 		l.record.Resume = sealed
 	}
 	return err
-}
-
-// saveOrLog is for changes that no caller waits to hear of.
-func (l *Live) saveOrLog() {
-	if err := l.save(nil); err != nil && !errors.Is(err, store.ErrEnded) {
-		l.service.recordFailed(l.traced, err)
-	}
-}
-
-// saveChange records a change that is already in force, and words a failure for its caller.
-func (l *Live) saveChange(event *api.AuditEvent) error {
-	err := l.save(event)
-	if err == nil {
-		return nil
-	}
-	l.service.recordFailed(l.traced, err)
-	return api.Retryf(api.ReasonUnavailable, time.Second, "the change is in force, but the service cannot record it, so a restart would undo it: repeat it")
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"strconv"
 	"time"
 
@@ -59,7 +60,6 @@ func (l *Live) collectOutputs() (settled bool) {
 		}
 		if heldUntil.IsZero() {
 			heldUntil = s.clock.Now().Add(s.config.OutputHold)
-			l.stopProcesses(ctx)
 		}
 		left := s.clock.Until(heldUntil)
 		l.editRetrying(func(output *api.Output) { output.HeldUntil = timestamppb.New(heldUntil) })
@@ -79,11 +79,10 @@ func (l *Live) collectOutputs() (settled bool) {
 	return true
 }
 
-// stopProcesses keeps a held instance from running an ended lease's code, which may also be what spoilt the first round.
-func (l *Live) stopProcesses(ctx context.Context) {
+func (l *Live) stopProcesses(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, guestHang)
 	defer cancel()
-	_ = l.instance.Guest.Stop(ctx) // The reset stops them again, and the proofs look.
+	return l.instance.Guest.Stop(ctx)
 }
 
 func (l *Live) editRetrying(change func(*api.Output)) {
@@ -94,9 +93,7 @@ func (l *Live) editRetrying(change func(*api.Output)) {
 			}
 		}
 	})
-	if err := l.save(nil); err != nil {
-		l.service.recordFailed(l.traced, err)
-	}
+	l.saveOrLog()
 }
 
 // collectRound tries every output that has no final state, and reports whether all have one now.
@@ -108,13 +105,24 @@ func (l *Live) collectRound(ctx context.Context) (settled bool) {
 	for _, output := range lease.GetOutputs() {
 		room -= int64(output.GetSizeBytes())
 	}
+	// obstacle stands in the way of every output. A file that a process may still write would be torn.
+	var obstacle error
+	if slices.ContainsFunc(lease.GetOutputs(), (*api.Output).Pending) {
+		obstacle = l.stopProcesses(ctx)
+	}
+	collector := outputs.Collector{Guest: l.instance.Guest, Store: s.config.Outputs, Clock: s.clock}
 	settled = true
 	for i, output := range lease.GetOutputs() {
-		if state := output.GetState(); state != api.OutputDeclared && state != api.OutputRetrying {
+		if !output.Pending() {
 			continue
 		}
-		name := outputFolder(lease) + "/" + strconv.Itoa(i)
-		object, err := outputs.Collect(ctx, l.instance.Guest, output.GetPath(), s.config.Outputs, name, room)
+		name, object, err := outputFolder(lease)+"/"+strconv.Itoa(i), outputs.Object{}, obstacle
+		if err == nil {
+			object, err = collector.Collect(ctx, output.GetPath(), name, room)
+		}
+		if errors.Is(err, outputs.ErrStore) && errors.Is(err, outputs.ErrStalled) {
+			obstacle = err
+		}
 		result := &api.Output{Path: output.GetPath(), State: api.OutputRetrying, HeldUntil: output.GetHeldUntil()}
 		switch {
 		case err == nil:
@@ -139,10 +147,7 @@ func (l *Live) collectRound(ctx context.Context) (settled bool) {
 		l.edit(func(lease *api.Lease) { lease.Outputs[i] = result })
 	}
 	if settled {
-		// A service that dies in the reset must still know of them.
-		if err := l.save(nil); err != nil {
-			s.recordFailed(ctx, err)
-		}
+		l.saveOrLog() // A service that dies in the reset must still know of them.
 	}
 	return settled
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/johannesboyne/gofakes3"
 
 	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/outputs"
 	"github.com/warmpool/warmpool/lease/service/servicetest"
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
@@ -111,18 +112,10 @@ func TestOutputsAreCollectedOnExpiryAndRemovedAfterTheirRetention(t *testing.T) 
 func held(t *testing.T, c servicetest.Client) (id string) {
 	id = c.Acquire(t, &api.AcquireRequest{Outputs: []string{"/tmp/report"}}).GetId()
 	shell(t, c, id, "echo done > /tmp/report")
-	// Started past the service, whose own commands are given up when the lease ends.
-	live := must(svc.Node.Service().Live(must(svc.Node.Service().Identify(t.Context(), c.Key)), id))
-	hung, cancel := context.WithTimeout(t.Context(), time.Minute)
-	defer cancel()
-	sleeper := must(live.Guest().Exec(hung, wire.Exec{Argv: []string{"sleep", "600"}}))
 	bucketDown.Store(true)
 	t.Cleanup(func() { bucketDown.Store(false) })
 	must(c.Leases.Release(t.Context(), &api.ReleaseRequest{Lease: id}))
 	eventually(t, "the caller is told", func() bool { return get(t, c, id).GetOutputs()[0].GetHeldUntil() != nil })
-	if exit, err := sleeper.Wait(io.Discard, io.Discard); err != nil || exit.Reason != wire.Stopped {
-		t.Errorf("a process of the held instance ended with %+v, %v", exit, err)
-	}
 	told := get(t, c, id)
 	if output := told.GetOutputs()[0]; told.GetState() != api.StateEnding || output.GetState() != api.OutputRetrying ||
 		!output.GetHeldUntil().AsTime().Equal(clock.Now().Add(outputHold)) || strings.Contains(output.GetError(), "127.0.0.1") || counted(t, c) != 1 {
@@ -156,5 +149,37 @@ func TestOutputsThatAreLostAreNeverLostSilently(t *testing.T) {
 	r := verified(t, c, id).Receipt
 	if _, reason := download(t, c, id, 0); reason != api.ReasonOutputsFailed || r.Outputs[0].State != api.OutputFailed || r.Outputs[0].Error == "" || r.Proofs.Err() != nil {
 		t.Errorf("the download says %q, and the receipt %+v", reason, r.Outputs)
+	}
+}
+
+func TestProcessesAreStoppedBeforeOutputsAreReadAndAHungStoreIsGivenUpOn(t *testing.T) {
+	c := svc.Tenant(t)
+	id := c.Acquire(t, &api.AcquireRequest{Outputs: []string{"/tmp/report", "/tmp"}}).GetId()
+	shell(t, c, id, "echo done > /tmp/report")
+	// Started past the service, whose own commands are given up when the lease ends.
+	live := must(svc.Node.Service().Live(must(svc.Node.Service().Identify(t.Context(), c.Key)), id))
+	hung, cancel := context.WithTimeout(t.Context(), 30*time.Second)
+	defer cancel()
+	sleeper := must(live.Guest().Exec(hung, wire.Exec{Argv: []string{"sleep", "600"}}))
+	hungPuts.Store(0)
+	bucketHung.Store(true)
+	t.Cleanup(func() { bucketHung.Store(false) })
+	must(c.Leases.Release(t.Context(), &api.ReleaseRequest{Lease: id}))
+	if exit, err := sleeper.Wait(io.Discard, io.Discard); err != nil || exit.Reason != wire.Stopped {
+		t.Errorf("while the first output was being stored, a process ended with %+v, %v", exit, err)
+	}
+
+	eventually(t, "the store has the first output in hand", func() bool { return hungPuts.Load() == 1 })
+	eventually(t, "it has ended", func() bool {
+		clock.Advance(10 * time.Second)
+		return get(t, c, id).GetState() == api.StateEnded
+	})
+	for _, output := range verified(t, c, id).Receipt.Outputs {
+		if output.State != api.OutputFailed || !strings.Contains(output.Error, "store failed") {
+			t.Errorf("%+v", output)
+		}
+	}
+	if !strings.Contains(logs.String(), outputs.ErrStalled.Error()) {
+		t.Error("the log does not say that the store stood still")
 	}
 }

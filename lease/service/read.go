@@ -105,13 +105,10 @@ func (l *Live) after(ctx context.Context, reached <-chan struct{}) (store.Record
 	}
 }
 
-// shown is a lease without the evidence that came before it, which describes a stranger's.
+// shown is a lease with the time that it has left. The result must not be changed.
 func (s *Service) shown(lease *api.Lease) *api.Lease {
-	lease = proto.CloneOf(lease)
-	for _, verdict := range lease.GetVerdicts() {
-		verdict.Evidence = nil
-	}
 	if lease.GetState() == api.StateActive {
+		lease = proto.CloneOf(lease)
 		lease.ExpiresIn = spell(max(s.clock.Until(lease.GetExpiresAt().AsTime()), 0).Truncate(time.Millisecond))
 	}
 	return lease
@@ -129,8 +126,12 @@ func (s *Service) GetLease(ctx context.Context, request *api.GetLeaseRequest) (*
 	case !callerOf(ctx).operator():
 	case live != nil:
 		lease = withEvidence(lease, live.earned)
-	default:
-		lease = record.Lease
+	case record.Receipt != nil:
+		a, err := unpack(record.Receipt)
+		if err != nil {
+			return nil, err
+		}
+		lease = withEvidence(lease, a.earned)
 	}
 	return &api.GetLeaseResponse{Lease: lease}, nil
 }

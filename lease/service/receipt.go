@@ -3,7 +3,6 @@ package service
 import (
 	"context"
 	"encoding/json"
-	"fmt"
 	"maps"
 	"slices"
 	"time"
@@ -126,21 +125,19 @@ func egressInReceipt(v *api.EgressVersion) receipt.EgressVersion {
 	}
 }
 
-// opened decodes the receipt in one of the service's own envelopes.
-func opened(envelope []byte, into any) error {
-	var signed struct {
-		Payload []byte `json:"payload"`
+// opened decodes the receipt in a packed archive.
+func opened(packed []byte, into any) error {
+	a, err := unpack(packed)
+	if err != nil {
+		return err
 	}
-	if err := json.Unmarshal(envelope, &signed); err != nil {
-		return fmt.Errorf("the stored receipt: %w", err)
-	}
-	return json.Unmarshal(signed.Payload, into)
+	return json.Unmarshal(a.envelope.Payload, into)
 }
 
 // plainReceipt leaves out the seal, which is of use only inside the envelope.
-func plainReceipt(envelope []byte) (*structpb.Struct, error) {
+func plainReceipt(packed []byte) (*structpb.Struct, error) {
 	var fields map[string]any
-	if err := opened(envelope, &fields); err != nil {
+	if err := opened(packed, &fields); err != nil {
 		return nil, err
 	}
 	delete(fields, "seal")
@@ -154,8 +151,12 @@ func (s *Service) GetReceipt(ctx context.Context, request *api.GetReceiptRequest
 		return nil, err
 	}
 	if request.GetSigned() {
+		a, err := unpack(record.Receipt)
+		if err != nil {
+			return nil, err
+		}
 		envelope := &structpb.Struct{}
-		return &api.GetReceiptResponse{Envelope: envelope}, envelope.UnmarshalJSON(record.Receipt)
+		return &api.GetReceiptResponse{Envelope: envelope}, envelope.UnmarshalJSON(a.envelope.Text())
 	}
 	plain, err := plainReceipt(record.Receipt)
 	return &api.GetReceiptResponse{Receipt: plain}, err

@@ -50,7 +50,7 @@ func (s *Service) recordLoss(
 	if err != nil {
 		return err
 	}
-	record.Receipt, record.RetainUntil, record.Resume = signed.Envelope, now.Add(retention), nil
+	record.Receipt, record.RetainUntil, record.Resume = archive{envelope: signed.Envelope}.pack(), now.Add(retention), nil
 	tenant := lease.GetContract().GetTenant()
 	if err := write(ctx, record, &api.AuditEvent{Time: timestamppb.New(now), Action: "lease.lost", Tenant: tenant, Lease: id}); err != nil {
 		return err
@@ -62,7 +62,7 @@ func (s *Service) recordLoss(
 
 func failUncollected(lease *api.Lease, why string) {
 	for _, output := range lease.GetOutputs() {
-		if state := output.GetState(); state == api.OutputDeclared || state == api.OutputRetrying {
+		if output.Pending() {
 			output.State, output.Error, output.HeldUntil = api.OutputFailed, why, nil
 		}
 	}

@@ -2,9 +2,10 @@
 //
 // A lease is stored before its caller hears of it, and one that cannot be
 // stored is refused. Whatever ends it, one goroutine then does the same things
-// in the same order: revoke and cut on the host, collect outputs, reset, store
-// the receipt. No caller's cancellation interrupts that, and nothing revives a
-// lease. The tenant comes from the key; another tenant's lease does not exist.
+// in the same order: revoke and cut on the host, stop processes and collect
+// outputs, reset, store the receipt. No caller's cancellation interrupts that,
+// and nothing revives a lease. The tenant comes from the key; another tenant's
+// lease does not exist.
 package service
 
 import (
@@ -98,6 +99,7 @@ type Service struct {
 	searches *rate.Limiter
 	sealer   sealer
 	schedule schedule
+	waking   waking
 	// leaving is set once leases are to outlive the service.
 	leaving, draining atomic.Bool
 	admitting         atomic.Int32
@@ -139,6 +141,7 @@ func New(ctx context.Context, config Config) (*Service, error) {
 		config: config, clock: config.Clock, log: config.Logger, metrics: newMetrics(config.Registerer), macKey: macKey,
 		searches: rate.NewLimiter(searchesPerSecond, searchesPerSecond),
 		schedule: schedule{clock: config.Clock, changed: make(chan struct{}, 1)},
+		waking:   waking{turn: make(chan struct{}, 1)},
 		leases:   map[string]*Live{}, acquiring: map[tenantKey]chan struct{}{}, refusedAt: map[string]time.Time{},
 	}
 	if s.sealer, err = newSealer(config.SigningKey); err != nil {

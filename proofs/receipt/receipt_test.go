@@ -80,7 +80,7 @@ func TestAStockDSSELibraryVerifiesAReceipt(t *testing.T) {
 	verifier.KeyID = receipt.KeyID(public)
 	stock := must(dsse.NewEnvelopeVerifier(must(signerverifier.NewED25519SignerVerifierFromSSLibKey(verifier))))
 	var envelope dsse.Envelope
-	if err := json.Unmarshal(chain("a", 1)[0].Envelope, &envelope); err != nil {
+	if err := json.Unmarshal(chain("a", 1)[0].Envelope.Text(), &envelope); err != nil {
 		t.Fatal(err)
 	}
 	if _, err := stock.Verify(t.Context(), &envelope); err != nil {
@@ -104,7 +104,7 @@ func TestVerifyNamesWhatWasAltered(t *testing.T) {
 		"the seal over its sections":    func(p payload) { at(p, "seal", "sections")["lease"] = "x" },
 		"every section is as it was se": func(p payload) { p["approved"] = true },
 	} {
-		signed, err := receipt.Verify(public, forge(chain("a", 1)[0].Envelope, edit))
+		signed, err := receipt.Verify(public, forge(chain("a", 1)[0].Envelope.Text(), edit))
 		altered, ok := errors.AsType[*receipt.AlteredError](err)
 		if signed != nil || !ok || !strings.Contains(err.Error(), want) || len(altered.Sections) > 1 {
 			t.Errorf("want %q alone, got %v", want, err)
@@ -114,7 +114,7 @@ func TestVerifyNamesWhatWasAltered(t *testing.T) {
 
 func TestNoChangedBitOfAPayloadVerifies(t *testing.T) {
 	var e dsse.Envelope
-	_ = json.Unmarshal(chain("a", 1)[0].Envelope, &e)
+	_ = json.Unmarshal(chain("a", 1)[0].Envelope.Text(), &e)
 	payload := must(e.DecodeB64Payload())
 	for i := 0; i < len(payload); i += 13 {
 		changed := slices.Clone(payload)
@@ -128,7 +128,7 @@ func TestNoChangedBitOfAPayloadVerifies(t *testing.T) {
 
 func TestAnotherKeyIsToldFromAnAlteration(t *testing.T) {
 	other, _, _ := ed25519.GenerateKey(nil)
-	if _, err := receipt.Verify(other, chain("a", 1)[0].Envelope); !errors.Is(err, receipt.ErrWrongKey) {
+	if _, err := receipt.Verify(other, chain("a", 1)[0].Envelope.Text()); !errors.Is(err, receipt.ErrWrongKey) {
 		t.Fatal(err)
 	}
 }
@@ -154,12 +154,12 @@ func TestAChainShowsGapsForksAndSubstitutes(t *testing.T) {
 
 func TestReceiptsVerifyHoweverTheyWereSaved(t *testing.T) {
 	a := chain("a", 2)
-	lines := string(a[0].Envelope) + "\r\n" + string(a[1].Envelope) + "\r\n"
+	lines := string(a[0].Envelope.Text()) + "\r\n" + string(a[1].Envelope.Text()) + "\r\n"
 	for name, text := range map[string]string{
 		"lines":  lines,
 		"BOM":    "\ufeff" + lines,
 		"UTF-16": must(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(lines)),
-		"array":  string(must(json.MarshalIndent([]json.RawMessage{a[0].Envelope, a[1].Envelope}, "", "  "))),
+		"array":  string(must(json.MarshalIndent([]json.RawMessage{a[0].Envelope.Text(), a[1].Envelope.Text()}, "", "  "))),
 	} {
 		if all, err := receipt.VerifyAll(public, strings.NewReader(text)); err != nil || len(all) != 2 || all[1].Digest != a[1].Digest {
 			t.Errorf("%s: %d receipts, %v", name, len(all), err)

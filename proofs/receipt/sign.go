@@ -7,10 +7,11 @@ import (
 	"encoding/hex"
 	"encoding/json"
 	"fmt"
-	"reflect"
+	"slices"
 	"strings"
 
 	"github.com/secure-systems-lab/go-securesystemslib/dsse"
+	"github.com/tidwall/gjson"
 )
 
 const (
@@ -34,11 +35,25 @@ type seal struct {
 	Signature []byte            `json:"sig"`
 }
 
+// Envelope is what a DSSE envelope holds.
+type Envelope struct {
+	Payload, Signature []byte
+	KeyID              string
+}
+
+// Text is the envelope as one line of JSON.
+func (e Envelope) Text() []byte {
+	encode := base64.StdEncoding.EncodeToString
+	text, _ := json.Marshal(dsse.Envelope{ //nolint:errchkjson // Strings always marshal.
+		PayloadType: PayloadType, Payload: encode(e.Payload), Signatures: []dsse.Signature{{KeyID: e.KeyID, Sig: encode(e.Signature)}},
+	})
+	return text
+}
+
 // Signed is a receipt in its envelope.
 type Signed struct {
-	Receipt Receipt
-	// Envelope is DSSE, as one line of JSON.
-	Envelope []byte
+	Receipt  Receipt
+	Envelope Envelope
 	// Digest is the SHA-256 of the envelope's payload.
 	Digest string
 }
@@ -48,25 +63,18 @@ func (s *Signed) Next() Link {
 	return Link{Instance: s.Receipt.Chain.Instance, Sequence: s.Receipt.Chain.Sequence + 1, Previous: s.Digest}
 }
 
-// Sign seals a receipt whose Chain is filled in.
+// Sign seals a receipt whose Chain is filled in. Its text is long, so it is
+// encoded once, and the seal is made from that text and added to it.
 func Sign(key ed25519.PrivateKey, r Receipt) (*Signed, error) {
-	sections, err := sectionsOf(r)
+	text, err := textOf(r)
 	if err != nil {
 		return nil, fmt.Errorf("sign receipt: %w", err)
 	}
-	payload, err := json.Marshal(statement{r, seal{sections, ed25519.Sign(key, sealMessage(sections))}})
-	if err != nil {
-		return nil, fmt.Errorf("sign receipt: %w", err)
-	}
-	envelope, err := json.Marshal(dsse.Envelope{
-		PayloadType: PayloadType,
-		Payload:     base64.StdEncoding.EncodeToString(payload),
-		Signatures: []dsse.Signature{{
-			KeyID: KeyID(PublicKey(key)),
-			Sig:   base64.StdEncoding.EncodeToString(ed25519.Sign(key, dsse.PAE(PayloadType, payload))),
-		}},
-	})
-	return &Signed{Receipt: r, Envelope: envelope, Digest: digest(payload)}, err
+	sections := sectionsText(sectionsOf(text))
+	sealed := base64.StdEncoding.EncodeToString(ed25519.Sign(key, dsse.PAE(sealType, sections)))
+	payload := fmt.Appendf(nil, `%s,"seal":{"sections":%s,"sig":"%s"}}`, strings.TrimSuffix(text, "}\n"), sections, sealed)
+	envelope := Envelope{Payload: payload, Signature: ed25519.Sign(key, dsse.PAE(PayloadType, payload)), KeyID: KeyID(PublicKey(key))}
+	return &Signed{Receipt: r, Envelope: envelope, Digest: digest(payload)}, nil
 }
 
 func digest(b []byte) string {
@@ -74,47 +82,44 @@ func digest(b []byte) string {
 	return "sha256:" + hex.EncodeToString(sum[:])
 }
 
-func sealMessage(sections map[string]string) []byte {
-	body, _ := json.Marshal(sections) //nolint:errchkjson // Strings always marshal.
-	return dsse.PAE(sealType, body)
+func textOf(r Receipt) (string, error) {
+	var text strings.Builder
+	err := json.NewEncoder(&text).Encode(&r)
+	return text.String(), err
+}
+
+func sectionsText(sections map[string]string) []byte {
+	text, _ := json.Marshal(sections) //nolint:errchkjson // Strings always marshal.
+	return text
 }
 
 // sectionsOf digests each field of a receipt, each field of its contract, and
 // each proof. Fields that are empty are left out, so that a seal stays small.
-func sectionsOf(r Receipt) (map[string]string, error) {
-	parts := map[string]any{}
-	collect(parts, "", reflect.ValueOf(r))
-	delete(parts, "contract")
-	collect(parts, "contract.", reflect.ValueOf(r.Contract))
-	delete(parts, "proofs")
-	for _, p := range r.Proofs {
-		name := "proofs." + string(p.Name)
-		same, _ := parts[name].(Proofs)
-		parts[name] = append(same, p)
-	}
-	sections := make(map[string]string, len(parts))
-	for name, part := range parts {
-		body, err := json.Marshal(part)
-		if err != nil {
-			return nil, err
-		}
-		if text := string(body); text != "{}" && text != "[]" {
+func sectionsOf(receipt string) map[string]string {
+	sections := make(map[string]string, 48)
+	var scratch []byte
+	add := func(name, text string) {
+		if !slices.Contains([]string{"null", `""`, "0", "{}", "[]"}, text) {
 			// JSON escapes the character that replaces a byte which is no UTF-8, but not once it has been read back.
-			sum := sha256.Sum256([]byte(strings.ReplaceAll(text, `\ufffd`, "\ufffd")))
-			sections[name] = base64.RawStdEncoding.EncodeToString(sum[:12])
+			scratch = append(scratch[:0], strings.ReplaceAll(text, `\ufffd`, "\ufffd")...)
+			sum := sha256.Sum256(scratch)
+			// Two proofs may have one name.
+			sections[name] += base64.RawStdEncoding.EncodeToString(sum[:12])
 		}
 	}
-	return sections, nil
-}
-
-func collect(parts map[string]any, prefix string, v reflect.Value) {
-	for field, value := range v.Fields() {
-		name, _, _ := strings.Cut(field.Tag.Get("json"), ",")
+	for name, field := range gjson.Parse(receipt).ForEach {
 		switch {
-		case field.Anonymous && name == "":
-			collect(parts, prefix, value)
-		case name != "" && name != "-" && !value.IsZero():
-			parts[prefix+name] = value.Interface()
+		case name.Str == "contract":
+			for name, term := range field.ForEach {
+				add("contract."+name.Str, term.Raw)
+			}
+		case name.Str == "proofs" && field.IsArray():
+			for _, proof := range field.ForEach {
+				add("proofs."+proof.Get("name").Str, proof.Raw)
+			}
+		default:
+			add(name.Str, field.Raw)
 		}
 	}
+	return sections
 }

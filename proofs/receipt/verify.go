@@ -51,10 +51,10 @@ func Verify(key ed25519.PublicKey, envelope []byte) (*Signed, error) {
 	if err != nil {
 		return nil, &AlteredError{detail: "the payload is no longer base64"}
 	}
-	message := dsse.PAE(PayloadType, payload)
+	message, opened := dsse.PAE(PayloadType, payload), Envelope{Payload: payload, KeyID: KeyID(key)}
 	genuine := slices.ContainsFunc(e.Signatures, func(s dsse.Signature) bool {
-		signature, err := base64.StdEncoding.DecodeString(s.Sig)
-		return err == nil && ed25519.Verify(key, message, signature)
+		opened.Signature, err = base64.StdEncoding.DecodeString(s.Sig)
+		return err == nil && ed25519.Verify(key, message, opened.Signature)
 	})
 	var s statement
 	err = json.Unmarshal(payload, &s)
@@ -62,8 +62,8 @@ func Verify(key ed25519.PublicKey, envelope []byte) (*Signed, error) {
 	case genuine && err != nil:
 		return nil, fmt.Errorf("the signature holds, but the receipt cannot be read: %w", err)
 	case genuine:
-		return &Signed{Receipt: s.Receipt, Envelope: envelope, Digest: digest(payload)}, nil
-	case ed25519.Verify(key, sealMessage(s.Seal.Sections), s.Seal.Signature):
+		return &Signed{Receipt: s.Receipt, Envelope: opened, Digest: digest(payload)}, nil
+	case ed25519.Verify(key, dsse.PAE(sealType, sectionsText(s.Seal.Sections)), s.Seal.Signature):
 		return nil, locate(s)
 	case e.Signatures[0].KeyID != KeyID(key):
 		return nil, fmt.Errorf("%w: it names %.40q, and the key given is %q", ErrWrongKey, e.Signatures[0].KeyID, KeyID(key))
@@ -76,10 +76,11 @@ func Verify(key ed25519.PublicKey, envelope []byte) (*Signed, error) {
 
 // locate compares a statement with its seal, which is genuine.
 func locate(s statement) error {
-	now, err := sectionsOf(s.Receipt)
+	text, err := textOf(s.Receipt)
 	if err != nil {
 		return &AlteredError{detail: err.Error()}
 	}
+	now := sectionsOf(text)
 	all := maps.Clone(now)
 	maps.Copy(all, s.Seal.Sections)
 	var altered AlteredError

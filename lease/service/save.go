@@ -1,0 +1,72 @@
+package service
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/store"
+)
+
+// save stores the lease as it now is.
+func (l *Live) save(event *api.AuditEvent) error {
+	l.saving.Lock()
+	defer l.saving.Unlock()
+	if l.handedOn {
+		return store.ErrEnded
+	}
+	if err := l.remember(); err != nil {
+		return err
+	}
+	return l.update(l.current(), event)
+}
+
+// update is called with saving held.
+func (l *Live) update(record store.Record, event *api.AuditEvent) error {
+	if err := l.service.config.Store.Update(l.traced, record, event); err != nil {
+		return err
+	}
+	return l.raiseWatermark(record.Lease)
+}
+
+// saveOrLog is for changes that no caller waits to hear of.
+func (l *Live) saveOrLog() {
+	if err := l.save(nil); err != nil && !errors.Is(err, store.ErrEnded) {
+		l.service.recordFailed(l.traced, err)
+	}
+}
+
+// saveChange records a change that is already in force, and words a failure for its caller.
+func (l *Live) saveChange(event *api.AuditEvent) error {
+	l.saving.Lock()
+	l.revision++
+	l.saving.Unlock()
+	err := l.save(event)
+	if err == nil {
+		return nil
+	}
+	l.service.recordFailed(l.traced, err)
+	return api.Retryf(api.ReasonUnavailable, time.Second, "the change is in force, but the service cannot record it, so a restart would undo it: repeat it")
+}
+
+func (l *Live) storeLast(record store.Record) error {
+	l.saving.Lock()
+	defer l.saving.Unlock()
+	l.handedOn = true
+	err := l.update(record, nil)
+	if err != nil {
+		err = fmt.Errorf("the receipt of %s: %w", l.id, err)
+		l.service.recordFailed(l.traced, err)
+	}
+	return err
+}
+
+func (l *Live) event(action, keyID, detail string) *api.AuditEvent {
+	return &api.AuditEvent{
+		Time: timestamppb.New(l.service.clock.Now()), Action: action, KeyId: keyID, Detail: detail,
+		Lease: l.id, Tenant: l.current().Lease.GetContract().GetTenant(),
+	}
+}
