@@ -106,9 +106,9 @@ func UnixMode(mode fs.FileMode) uint32 {
 type TreeWriter struct{ Stream *Stream }
 
 // WriteEntry starts the next file.
-func (w TreeWriter) WriteEntry(e *Entry) error { return w.Stream.send(e.Tag(), encode(e), sendLater) }
+func (w TreeWriter) WriteEntry(e *Entry) error { return w.Stream.send(e, sendLater) }
 
-func (w TreeWriter) Write(p []byte) (int, error) { return w.Stream.write(p, sendLater) }
+func (w TreeWriter) Write(p []byte) (int, error) { return w.Stream.write(TagData, p, sendLater) }
 
 // TreeReader reads what a TreeWriter sent.
 type TreeReader struct{ Stream *Stream }

@@ -49,6 +49,8 @@ const (
 	tagLimit
 )
 
+func (t Tag) isBytes() bool { return t == TagData || t == TagStderr }
+
 // Done answers a request that has nothing more to say.
 type Done struct{}
 

@@ -52,6 +52,8 @@ type Session struct {
 	lastAccepted uint32
 	// grace is what the peer may still send to streams that are gone.
 	grace int
+	// held is the memory under all streams' frames, and shared what their windows have taken of sharedWindow.
+	held, shared int
 	// aborted are the streams that this side has closed, and is yet to say so.
 	aborted []uint32
 	err     error
@@ -133,7 +135,11 @@ func (s *Session) readFrame(header []byte) (opened *Stream, err error) {
 func endsInFiller(payload []byte) bool { return len(payload) > 0 && payload[len(payload)-1] == filler }
 
 func (s *Session) addStream(id uint32) *Stream {
-	stream := &Stream{session: s, id: id, credit: window, allowance: window}
+	stream := &Stream{session: s, id: id, credit: firstWindow, window: window}
+	if s.side == hostSide {
+		stream.credit, stream.window = window, firstWindow
+	}
+	stream.peak, stream.allowance = stream.credit, stream.window
 	stream.changed.L = &s.mu
 	s.streams[id] = stream
 	s.open[id%2]++
@@ -234,22 +240,34 @@ func (s *Session) writeLocked(id uint32, tag Tag, payload []byte, mode sendMode)
 		trailer = []byte{0}
 	}
 	if len(payload) < batchSize {
-		s.pending, payload = append(append(s.pending, payload...), trailer...), nil
+		s.pending, payload, trailer = append(append(s.pending, payload...), trailer...), nil, nil
 		if mode == sendLater && len(s.pending) < batchSize {
 			return nil
 		}
 	}
-	_, err := s.conn.Write(s.pending)
-	clear(s.pending) // A lease's bytes do not linger in a long-lived buffer.
-	s.pending = s.pending[:0]
-	if err == nil && payload != nil {
-		if _, err = s.conn.Write(payload); err == nil && trailer != nil {
-			_, err = s.conn.Write(trailer)
-		}
+	return s.flushLocked(payload, trailer)
+}
+
+// flush writes the frames that wait for a next one. A failure ends the session.
+func (s *Session) flush() {
+	defer s.endTurn(s.takeTurn())
+	if s.Err() == nil {
+		_ = s.flushLocked(nil, nil)
 	}
-	if err != nil {
-		s.Fail(err)
-		return s.Err()
+}
+
+func (s *Session) flushLocked(payload, trailer []byte) error {
+	defer clear(s.pending) // A lease's bytes do not linger in a long-lived buffer.
+	parts := [...][]byte{s.pending, payload, trailer}
+	s.pending = s.pending[:0]
+	for _, part := range parts {
+		if len(part) == 0 {
+			continue
+		}
+		if _, err := s.conn.Write(part); err != nil {
+			s.Fail(err)
+			return s.Err()
+		}
 	}
 	return nil
 }

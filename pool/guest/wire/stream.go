@@ -27,12 +27,15 @@ func Chunk() *[ChunkSize]byte {
 func ReturnChunk(chunk *[ChunkSize]byte) { chunks.Put(chunk) }
 
 func newFrame(tag Tag, size int) Frame {
-	if size < ChunkSize/4 || size > ChunkSize {
+	if size < ChunkSize/2 || size > ChunkSize {
 		return Frame{Tag: tag, Payload: make([]byte, size)}
 	}
 	chunk := Chunk()
 	return Frame{Tag: tag, Payload: chunk[:size], pooled: chunk}
 }
+
+// memory is what the frame keeps from being freed.
+func (f Frame) memory() int { return cap(f.Payload) + frameCost }
 
 func (f Frame) release() {
 	if f.pooled != nil {
@@ -54,11 +57,16 @@ type Stream struct {
 	consumed int
 
 	// Guarded by session.mu.
-	changed           sync.Cond
-	queue             []Frame
-	credit, allowance int
-	arrived           int64
-	peerClosed        bool
+	changed sync.Cond
+	queue   []Frame
+	// credit is what this side may still send, and peak the most that it has been.
+	credit, peak int
+	// allowance is what the peer may still send of window, which has taken shared from the session.
+	allowance, window, shared int
+	// held is the memory under the queue and the reader's frame, and lent the latter's part.
+	held, lent int
+	arrived    int64
+	peerClosed bool
 	// readErr follows the queue; writeErr is set once the stream is over.
 	readErr, writeErr error
 	ended             chan struct{}
@@ -72,9 +80,10 @@ func (s *Stream) deliver(f Frame, final bool) error {
 			return fmt.Errorf("%w: bad window", ErrProtocol)
 		}
 		granted := int(binary.BigEndian.Uint32(f.Payload))
-		if s.credit += granted; granted < window/4 || s.credit > window {
+		if s.credit += granted; granted < minGrant || s.credit > window {
 			return fmt.Errorf("%w: credit for bytes never sent", ErrProtocol)
 		}
+		s.peak = max(s.peak, s.credit)
 	case f.Tag == tagAbort:
 		final = true
 	case s.readErr != nil:
@@ -82,8 +91,14 @@ func (s *Stream) deliver(f Frame, final bool) error {
 	case f.Tag == tagEOF:
 		s.readErr, s.peerClosed = io.EOF, true
 	default:
-		if s.allowance -= len(f.Payload) + frameCost; s.allowance < 0 {
+		// A message cannot be cut to fit, so the last may overdraw.
+		cost := len(f.Payload) + frameCost
+		if s.allowance <= 0 || f.Tag.isBytes() && cost > s.allowance {
 			return fmt.Errorf("%w: sent past the window", ErrProtocol)
+		}
+		s.allowance -= cost
+		if s.hold(f.memory()); s.session.side == hostSide && s.session.held > maxHeld {
+			return fmt.Errorf("%w: more than %d MiB wait to be read", ErrProtocol, maxHeld>>20)
 		}
 		if s.queue = append(s.queue, f); f.Tag == TagData {
 			s.arrived += int64(len(f.Payload))
@@ -94,6 +109,20 @@ func (s *Stream) deliver(f Frame, final bool) error {
 		s.session.dropStream(s, 0)
 	}
 	return nil
+}
+
+func (s *Stream) hold(memory int) {
+	s.held += memory
+	s.session.held += memory
+}
+
+// widen gives a first window a part of what the session has left, so that later streams find some too.
+func (s *Stream) widen() (by int) {
+	if s.window == firstWindow {
+		by = min(window-firstWindow, (sharedWindow-s.session.shared)/16)
+		s.window, s.shared, s.session.shared = s.window+by, by, s.session.shared+by
+	}
+	return by
 }
 
 // end stops writes, and reads once the queue is empty. The caller holds session.mu.
@@ -145,6 +174,8 @@ func (s *Stream) advance() error {
 	s.current = Frame{}
 	mu := &s.session.mu
 	mu.Lock()
+	s.hold(-s.lent)
+	s.lent = 0
 	for len(s.queue) == 0 && s.readErr == nil {
 		s.changed.Wait()
 	}
@@ -153,10 +184,11 @@ func (s *Stream) advance() error {
 		return s.readErr
 	}
 	s.current, s.queue[0], s.queue = s.queue[0], Frame{}, s.queue[1:]
+	s.lent = s.current.memory()
 	s.consumed += len(s.current.Payload) + frameCost
 	grant := 0
-	if s.consumed >= window/4 && s.readErr == nil {
-		grant, s.consumed = s.consumed, 0
+	if s.consumed >= max(s.window/4, minGrant) && s.readErr == nil {
+		grant, s.consumed = s.consumed+s.widen(), 0
 		s.allowance += grant
 	}
 	mu.Unlock()
@@ -166,6 +198,9 @@ func (s *Stream) advance() error {
 	}
 	return nil
 }
+
+// KeepChunk makes the last frame's payload, which is of ChunkSize, the caller's to give to ReturnChunk.
+func (s *Stream) KeepChunk() { s.current.pooled = nil }
 
 // Expect reads the next frame into m. Anything else there ends the session.
 func (s *Stream) Expect(m Message) error {
@@ -225,53 +260,79 @@ func (s *Stream) WriteTo(w io.Writer) (total int64, err error) {
 	}
 }
 
-func (s *Stream) send(tag Tag, payload []byte, mode sendMode) error {
+// sendFrame returns how much of payload it sent: all of a message, and of bytes what the credit allows.
+func (s *Stream) sendFrame(tag Tag, payload []byte, mode sendMode) (int, error) {
+	mu := &s.session.mu
+	mu.Lock()
+	// A reader that has caught up owes less than three quarters of its window.
+	starved := func() bool {
+		return tag != tagEOF && s.credit < min(len(payload)+frameCost, s.peak/4) && s.writeErr == nil
+	}
+	if starved() {
+		// The reader cannot give credit for frames that have not left.
+		mu.Unlock()
+		s.session.flush()
+		mu.Lock()
+	}
+	for starved() {
+		s.changed.Wait()
+	}
+	if err := s.writeErr; err != nil {
+		mu.Unlock()
+		return 0, err
+	}
+	if tag.isBytes() {
+		payload = payload[:min(len(payload), s.credit-frameCost)]
+	}
+	if tag != tagEOF {
+		s.credit -= len(payload) + frameCost
+	}
+	if mode == sendFinal {
+		s.closeLocked(ErrClosed)
+	}
+	mu.Unlock()
+	return len(payload), s.session.writeFrame(s.id, tag, payload, mode)
+}
+
+func (s *Stream) send(m Message, mode sendMode) error {
+	payload := encode(m)
 	if len(payload) > MaxPayload {
 		return ErrTooLarge
 	}
-	cost := len(payload) + frameCost
-	if tag == tagEOF {
-		cost = 0
-	}
-	s.session.mu.Lock()
-	for s.credit < cost && s.writeErr == nil {
-		s.changed.Wait()
-	}
-	err := s.writeErr
-	if s.credit -= cost; err == nil && mode == sendFinal {
-		s.closeLocked(ErrClosed)
-	}
-	s.session.mu.Unlock()
-	if err != nil {
-		return err
-	}
-	return s.session.writeFrame(s.id, tag, payload, mode)
+	_, err := s.sendFrame(m.Tag(), payload, mode)
+	return err
 }
 
 // Send writes a message, waiting while the peer's reader is behind.
-func (s *Stream) Send(m Message) error { return s.send(m.Tag(), encode(m), sendNow) }
+func (s *Stream) Send(m Message) error { return s.send(m, sendNow) }
 
-// SendBytes writes one frame of TagData or TagStderr.
-func (s *Stream) SendBytes(tag Tag, p []byte) error { return s.send(tag, p, sendNow) }
+// SendBytes writes TagData or TagStderr. Up to 4 KiB always arrive as one frame.
+func (s *Stream) SendBytes(tag Tag, p []byte) error {
+	_, err := s.write(tag, p, sendNow)
+	return err
+}
 
 // Finish writes a last message and closes the stream.
-func (s *Stream) Finish(m Message) error { return s.send(m.Tag(), encode(m), sendFinal) }
+func (s *Stream) Finish(m Message) error { return s.send(m, sendFinal) }
 
-func (s *Stream) Write(p []byte) (int, error) { return s.write(p, sendNow) }
+func (s *Stream) Write(p []byte) (int, error) { return s.write(TagData, p, sendNow) }
 
-func (s *Stream) write(p []byte, mode sendMode) (n int, err error) {
-	for n < len(p) {
-		chunk := p[n:min(len(p), n+ChunkSize)]
-		if err := s.send(TagData, chunk, mode); err != nil {
-			return n, err
+func (s *Stream) write(tag Tag, p []byte, mode sendMode) (total int, err error) {
+	for total < len(p) {
+		n, err := s.sendFrame(tag, p[total:min(len(p), total+ChunkSize)], mode)
+		if err != nil {
+			return total, err
 		}
-		n += len(chunk)
+		total += n
 	}
-	return n, nil
+	return total, nil
 }
 
 // CloseWrite tells the peer that no more follows. Call it at most once.
-func (s *Stream) CloseWrite() error { return s.send(tagEOF, nil, sendNow) }
+func (s *Stream) CloseWrite() error {
+	_, err := s.sendFrame(tagEOF, nil, sendNow)
+	return err
+}
 
 // Close ends the stream both ways. It does not block.
 func (s *Stream) Close() error {
@@ -294,5 +355,8 @@ func (s *Stream) Abort(cause error) {
 func (s *Stream) closeLocked(cause error) {
 	s.queue, s.readErr = nil, cause
 	s.end(cause)
-	s.session.dropStream(s, s.allowance)
+	s.hold(-s.held)
+	s.session.shared -= s.shared
+	s.lent, s.shared = 0, 0
+	s.session.dropStream(s, max(s.allowance, 0)+MaxPayload)
 }

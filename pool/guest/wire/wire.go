@@ -33,8 +33,15 @@ const (
 	ChunkSize = 128 << 10
 	// MaxStreams bounds the streams that one side holds open on the other.
 	MaxStreams = 256
-	// window is how much a stream may have sent that its reader has not consumed.
+	// window is the most that a stream may have sent and its reader not consumed.
 	window = 1 << 20
+	// firstWindow is what a guest starts with on each stream. Once that is being read, it grows out of sharedWindow.
+	firstWindow  = 32 << 10
+	sharedWindow = 16 << 20
+	// minGrant is the least credit that is worth a frame.
+	minGrant = firstWindow * 3 / 4
+	// maxHeld bounds the host's memory under one guest's frames. The windows keep an honest guest well below it.
+	maxHeld = 64 << 20
 	// frameCost is charged against the window beside the payload, which bounds tiny frames too.
 	frameCost = 64
 )

@@ -246,3 +246,56 @@ func TestAGuestsTextCannotSteerATerminal(t *testing.T) {
 		t.Errorf("%q", got)
 	}
 }
+
+func TestAGuestCannotPinMoreThanItsShareOfMemoryInStreamsThatItHasClosed(t *testing.T) {
+	var frames []io.Reader
+	payload := make([]byte, MaxPayload)
+	for id := range uint32(4 * MaxStreams) {
+		header := binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32(nil, 2*id+2), uint32(TagEgress|finalBit)<<24|MaxPayload)
+		frames = append(frames, bytes.NewReader(header), bytes.NewReader(payload))
+	}
+	conn, held := deaf{io.MultiReader(frames...)}, 0
+	err := newSession(conn, bufio.NewReader(conn), hostSide).Serve(func(s *Stream) { held += len(s.queue[0].Payload) })
+	if !errors.Is(err, ErrProtocol) || held > maxHeld {
+		t.Errorf("%v, with %d MiB held", err, held>>20)
+	}
+}
+
+func TestEveryStreamCanStallAtOnceWithinTheSessionsMemory(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		content := make([]byte, window+2*ChunkSize)
+		host := pair(t, func(s *Stream) {
+			// Small writes wait to share one, and a large message overdraws the first window.
+			tree := TreeWriter{s}
+			for range 100 {
+				_, _ = tree.Write(content[:500])
+			}
+			_ = tree.WriteEntry(&Entry{Name: string(content[:firstWindow])})
+			_, _ = tree.Write(content)
+			_ = s.CloseWrite()
+		})
+		var streams []*Stream
+		for range MaxStreams {
+			stream, _ := host.Open(&Echo{})
+			if _, err := (TreeReader{stream}).Next(); err != nil {
+				t.Fatal(err)
+			}
+			streams = append(streams, stream)
+		}
+		synctest.Wait()
+		if host.held > maxHeld*3/4 {
+			t.Errorf("%d MiB are held", host.held>>20)
+		}
+		for i, stream := range streams {
+			if i%32 == 31 {
+				if n, err := stream.WriteTo(io.Discard); n != int64(len(content)) || err != nil {
+					t.Errorf("stream %d gave %d bytes, %v", i, n, err)
+				}
+			}
+			_ = stream.Close()
+		}
+		if synctest.Wait(); host.held != 0 || host.shared != 0 || host.Err() != nil {
+			t.Errorf("closed streams hold %d bytes and %d of the shared window: %v", host.held, host.shared, host.Err())
+		}
+	})
+}
