@@ -15,7 +15,6 @@ import (
 	"io"
 	"io/fs"
 	"syscall"
-	"time"
 
 	"github.com/jonboulle/clockwork"
 
@@ -148,44 +147,17 @@ func copyFile(w io.Writer, tree *guest.Download) error {
 func archive(w io.Writer, entry *wire.Entry, tree *guest.Download) error {
 	buffered := bufio.NewWriterSize(w, wire.ChunkSize)
 	out := tar.NewWriter(buffered)
-	for {
-		if header := headerOf(entry); header != nil {
-			if err := out.WriteHeader(header); err != nil {
-				return err
-			}
-			if _, err := tree.WriteTo(out); err != nil {
-				return err
-			}
-		}
-		var err error
-		switch entry, err = tree.Next(); {
-		case errors.Is(err, io.EOF):
-			return errors.Join(out.Close(), buffered.Flush())
-		case errors.Is(err, guest.ErrTooManyEntries):
-			return fmt.Errorf("%w: %w", ErrUnfit, err)
-		case err != nil:
-			return err
-		}
+	format := guest.Tar{DataOnly: true}
+	err := format.WriteEntry(out, entry, tree)
+	if err == nil {
+		err = format.Write(out, tree)
 	}
-}
-
-func headerOf(entry *wire.Entry) *tar.Header {
-	header := &tar.Header{
-		Name: entry.Name, Linkname: entry.Link, Mode: int64(entry.Mode.Perm()), ModTime: time.Unix(0, entry.ModTime),
+	if errors.Is(err, guest.ErrTooManyEntries) {
+		return fmt.Errorf("%w: %w", ErrUnfit, err)
+	} else if err != nil {
+		return err
 	}
-	switch {
-	case entry.Mode.IsDir():
-		header.Typeflag, header.Name = tar.TypeDir, entry.Name+"/"
-	case entry.Mode.Type() == fs.ModeSymlink:
-		header.Typeflag = tar.TypeSymlink
-	case !entry.Mode.IsRegular():
-		return nil
-	case entry.Link != "":
-		header.Typeflag = tar.TypeLink
-	default:
-		header.Typeflag, header.Size = tar.TypeReg, entry.Size
-	}
-	return header
+	return errors.Join(out.Close(), buffered.Flush())
 }
 
 type limited struct {

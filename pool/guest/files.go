@@ -202,9 +202,7 @@ func (f Files) WriteFile(ctx context.Context, path string, mode fs.FileMode, con
 	if err := upload.WriteEntry(&wire.Entry{Name: ".", Mode: mode}); err != nil {
 		return err
 	}
-	chunk := wire.Chunk()
-	defer wire.ReturnChunk(chunk)
-	if _, err := io.CopyBuffer(upload, content, chunk[:]); err != nil {
+	if _, err := upload.ReadFrom(content); err != nil {
 		return err
 	}
 	return upload.Commit()
@@ -223,6 +221,26 @@ func (u *Upload) WriteEntry(entry *wire.Entry) error { return u.explain(u.tree.W
 func (u *Upload) Write(p []byte) (int, error) {
 	n, err := u.tree.Write(p)
 	return n, u.explain(err)
+}
+
+// ReadFrom adds content to the current file in whole chunks, which the guest can write past its page cache.
+func (u *Upload) ReadFrom(content io.Reader) (total int64, err error) {
+	chunk := wire.Chunk()
+	defer wire.ReturnChunk(chunk)
+	for filled := 0; ; {
+		n, err := content.Read(chunk[filled:])
+		last := err == io.EOF //nolint:errorlint // Only the bare value is a clean end.
+		if err != nil && !last {
+			return total, err
+		}
+		if filled += n; filled < len(chunk) && !last {
+			continue
+		}
+		n, err = u.Write(chunk[:filled])
+		if total, filled = total+int64(n), 0; err != nil || last {
+			return total, err
+		}
+	}
 }
 
 // Commit ends the tree and waits until the guest has all of it.

@@ -49,7 +49,7 @@ func (t *Template) derive(ctx context.Context, base *image.Image, key string) (_
 	defer func() { _ = reader.Close() }()
 	go func() {
 		archive := tar.NewWriter(writer)
-		err := guest.WriteTar(archive, root)
+		err := guest.Tar{Image: true}.Write(archive, root)
 		if err == nil {
 			err = archive.Close()
 		}

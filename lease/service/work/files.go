@@ -143,25 +143,23 @@ func (f Files) Read(ctx context.Context, path string, open func(*wire.Entry) io.
 // only when it is whole. A zero mode keeps that one's, or is 0644; a zero time is now.
 // Extended attributes are names and values in turn.
 func (f Files) Write(ctx context.Context, path string, mode fs.FileMode, modified time.Time, content io.Reader, xattrs ...string) error {
-	return f.upload(ctx, path, func(upload *guest.Upload, buffer []byte) error {
+	return f.upload(ctx, path, func(upload *guest.Upload) error {
 		if err := upload.WriteEntry(&wire.Entry{Name: ".", Mode: mode.Perm(), ModTime: nanoseconds(modified), Xattrs: xattrs}); err != nil {
 			return err
 		}
-		_, err := io.CopyBuffer(upload, source{content}, buffer)
+		_, err := upload.ReadFrom(source{content})
 		return err
 	})
 }
 
-func (f Files) upload(ctx context.Context, path string, fill func(*guest.Upload, []byte) error) error {
+func (f Files) upload(ctx context.Context, path string, fill func(*guest.Upload) error) error {
 	return f.do(ctx, func(ctx context.Context) error {
 		upload, err := f.guest.Write(ctx, path)
 		if err != nil {
 			return err
 		}
 		defer upload.Close()
-		chunk := wire.Chunk()
-		defer wire.ReturnChunk(chunk)
-		if err := fill(upload, chunk[:]); err != nil {
+		if err := fill(upload); err != nil {
 			return err
 		}
 		return upload.Commit()

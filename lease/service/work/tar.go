@@ -11,7 +11,6 @@ import (
 	"path"
 	"path/filepath"
 	"strings"
-	"time"
 
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/pool/guest"
@@ -36,48 +35,11 @@ func (f Files) ReadTar(ctx context.Context, from string, w io.Writer) error {
 		defer download.Close()
 		buffered := bufio.NewWriterSize(w, tarBuffer)
 		archive := tar.NewWriter(buffered)
-		for {
-			entry, err := download.Next()
-			if errors.Is(err, io.EOF) {
-				return errors.Join(archive.Close(), buffered.Flush())
-			} else if err != nil {
-				return err
-			}
-			header := headerOf(root, entry)
-			if header == nil {
-				continue
-			}
-			if err := archive.WriteHeader(header); err != nil {
-				return err
-			}
-			if _, err := download.WriteTo(archive); err != nil {
-				return err
-			}
+		if err := (guest.Tar{Root: root}).Write(archive, download); err != nil {
+			return err
 		}
+		return errors.Join(archive.Close(), buffered.Flush())
 	}, from)
-}
-
-// headerOf returns nil for what a tar from a guest does not carry.
-func headerOf(root string, entry *wire.Entry) *tar.Header {
-	header := &tar.Header{Name: root, Mode: int64(entry.Mode.Perm()), ModTime: time.Unix(0, entry.ModTime).Truncate(time.Second)}
-	if entry.Name != "." {
-		header.Name += "/" + entry.Name
-	}
-	switch kind := entry.Mode.Type(); {
-	case kind == fs.ModeDir:
-		header.Typeflag, header.Name = tar.TypeDir, header.Name+"/"
-	case kind == fs.ModeSymlink:
-		header.Typeflag, header.Linkname = tar.TypeSymlink, entry.Link
-	case kind == fs.ModeNamedPipe:
-		header.Typeflag = tar.TypeFifo
-	case kind != 0:
-		return nil
-	case entry.Link != "":
-		header.Typeflag, header.Linkname = tar.TypeLink, root+"/"+entry.Link
-	default:
-		header.Typeflag, header.Size = tar.TypeReg, entry.Size
-	}
-	return header
 }
 
 // WriteTar unpacks a tar, plain or gzipped, into a folder, which is made if need
@@ -87,7 +49,7 @@ func (f Files) WriteTar(ctx context.Context, folder string, content io.Reader) e
 	if err != nil {
 		return err
 	}
-	return f.upload(ctx, folder, func(upload *guest.Upload, buffer []byte) error {
+	return f.upload(ctx, folder, func(upload *guest.Upload) error {
 		for count := 0; ; count++ {
 			entry, err := nextEntry(archive)
 			if err != nil && !errors.Is(err, io.EOF) {
@@ -107,7 +69,7 @@ func (f Files) WriteTar(ctx context.Context, folder string, content io.Reader) e
 			if err := upload.WriteEntry(entry); err != nil {
 				return err
 			}
-			if _, err := io.CopyBuffer(upload, source{archive}, buffer); err != nil {
+			if _, err := upload.ReadFrom(source{archive}); err != nil {
 				return err
 			}
 		}
