@@ -78,6 +78,7 @@ func (n *Nursery) writeHelper(requests, answers, exits int) (finish func() error
 	events := [2]unix.PollFd{{Fd: int32(requests), Events: unix.POLLIN}, {Fd: -1, Events: unix.POLLIN}}
 	goTo := func() Ref { return s.add(jump, "", 0, nil) }
 
+	s.dropHandlers()
 	unshare := s.Try(unix.SYS_UNSHARE, unix.CLONE_NEWPID)
 	// On gVisor a signalfd hears only the process that made it.
 	signalfd := s.Try(unix.SYS_SIGNALFD4, ^uintptr(0), Pointer(s, new(uint64(1<<(unix.SIGCHLD-1)))), 8, unix.SFD_CLOEXEC|unix.SFD_NONBLOCK)

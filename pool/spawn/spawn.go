@@ -140,11 +140,17 @@ func (s *Script) Limit(resource int, value uint64) {
 // UnblockSignals goes last before an exec. The child starts with every signal
 // blocked, since the caller's handlers must never run in it.
 func (s *Script) UnblockSignals() {
-	zeros := Pointer(s, new([4]uint64))
-	for signal := uintptr(1); signal <= 64; signal++ {
-		s.Try(unix.SYS_RT_SIGACTION, signal, zeros, 0, 8)
+	if s.nursery == nil { // A nursery's helper has done it for all its children.
+		s.dropHandlers()
 	}
-	s.Do("unblock signals", unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, zeros, 0, 8)
+	s.Do("unblock signals", unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, Pointer(s, new(uint64)), 0, 8)
+}
+
+func (s *Script) dropHandlers() {
+	byDefault := Pointer(s, new([4]uint64))
+	for signal := uintptr(1); signal <= 64; signal++ {
+		s.Try(unix.SYS_RT_SIGACTION, signal, byDefault, 0, 8)
+	}
 }
 
 // Start runs the script in a child made with the given clone flags, and
