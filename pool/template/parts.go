@@ -17,9 +17,10 @@ import (
 )
 
 // scratchFormat leaves out the journal and all but one superblock, so that an
-// empty disk of any size is a few blocks to copy.
+// empty disk of any size is a few blocks to copy. Without a journal, each new file
+// costs a look at every inode of its group that was deleted lately, so the groups are small.
 var scratchFormat = []string{
-	"-q", "-F", "-t", "ext4", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0",
+	"-q", "-F", "-t", "ext4", "-b", "4096", "-I", "256", "-i", "8192", "-g", "4096", "-m", "0",
 	"-O", "none,extent,filetype,dir_index,dir_nlink,ext_attr,extra_isize,flex_bg,huge_file,large_file,sparse_super2,uninit_bg",
 	"-E", "num_backup_sb=0,lazy_itable_init=1,nodiscard",
 }
