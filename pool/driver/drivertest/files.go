@@ -28,7 +28,7 @@ func (g guest) read(user, path string) ([]byte, error) {
 
 var fileChecks = []check{
 	{"FilesGoInAndOutWhole", func(g guest) {
-		for _, size := range []int{0, 19_000, 9 << 20} {
+		for _, size := range []int{0, 19_000, 9<<20 + wire.ChunkSize + 1} {
 			content := noise(size)
 			g.must(g.Guest.Files("user").WriteFile(g.ctx(), "/tmp/made/here", 0o640, bytes.NewReader(content)))
 			if got, err := g.read("", "/tmp/made/here"); err != nil || !bytes.Equal(got, content) {

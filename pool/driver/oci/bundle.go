@@ -42,7 +42,7 @@ func (m *machine) mountBundle(i *image, scratch *loop, agentID int) error {
 		func() error { return mount(i.spec.Agent, bundleDir+"/rootfs/agent", "", unix.MS_BIND, "") },
 		func() error { return mount(i.root.Name(), lowerDir, "ext4", unix.MS_RDONLY|unix.MS_NODEV, "") },
 		func() error {
-			const options = "nobarrier,noinit_itable,no_prefetch_block_bitmaps"
+			const options = "nobarrier,noauto_da_alloc,noinit_itable,no_prefetch_block_bitmaps"
 			return mount(scratch.Name(), scratchDir, "ext4", unix.MS_NODEV|unix.MS_NOATIME, options)
 		},
 		func() error { return os.Chown(scratchDir, agentID, agentID) },

@@ -40,6 +40,7 @@ type platform interface {
 	mountScratch() (overlayOptions string, err error)
 	// unmountScratch calls release, which drops the cell's hold on the disk, and then lets go of it.
 	unmountScratch(release func()) error
+	ownsPageCache() bool
 	dropCaches() error
 }
 
@@ -57,6 +58,10 @@ func Run(args []string) error {
 		return err
 	}
 	c := newCell(host)
+	// A sandbox has no such cgroup, and its kernel would refuse the program.
+	if log, err := logStrays(cgroupDir); err == nil {
+		go c.reportStrays(log)
+	}
 	return host.serve(func(session *wire.Session) {
 		c.session.Store(session)
 		_ = session.Serve(func(stream *wire.Stream) { go c.answer(stream) })

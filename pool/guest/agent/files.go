@@ -28,14 +28,14 @@ func (c *cell) fileOp(op *wire.FileOp, stream *wire.Stream) (reply wire.Message,
 	}
 	user.privileged = op.Privileged
 	err = root.as(user, c.config.WorkDir, func() (err error) {
-		reply, err = applyFileOp(op, stream)
+		reply, err = c.applyFileOp(op, stream)
 		return err
 	})
 	return reply, err
 }
 
 // applyFileOp runs inside as.
-func applyFileOp(op *wire.FileOp, stream *wire.Stream) (wire.Message, error) {
+func (c *cell) applyFileOp(op *wire.FileOp, stream *wire.Stream) (wire.Message, error) {
 	switch op.Verb {
 	case wire.Stat:
 		return describeAbsolute(op.Path, op.Xattrs)
@@ -56,7 +56,7 @@ func applyFileOp(op *wire.FileOp, stream *wire.Stream) (wire.Message, error) {
 	case wire.Read, wire.Export:
 		return nil, sendTree(op, stream)
 	case wire.Write:
-		return &wire.Done{}, receiveTree(op.Path, stream)
+		return &wire.Done{}, receiveTree(op.Path, stream, c.host.ownsPageCache())
 	case wire.Watch:
 		return nil, watch(op, stream)
 	default:

@@ -33,7 +33,7 @@ const (
 
 func startMachine() (platform, error) {
 	m := &machine{}
-	for _, step := range []func() error{mountKernelFilesystems, loadModules, mountImage, tuneKernel, m.makeCgroup} {
+	for _, step := range []func() error{mountKernelFilesystems, loadModules, mountImage, tuneKernel, tuneDisks, m.makeCgroup} {
 		if err := step(); err != nil {
 			return nil, err
 		}
@@ -105,6 +105,14 @@ func tuneKernel() error {
 	)
 }
 
+// tuneDisks leaves scheduling to the host, and reads the scratch disk in few requests, since each costs an exit.
+func tuneDisks() error {
+	return errors.Join(
+		writeControl("/sys/block/vda/queue/scheduler", "none"), writeControl("/sys/block/vdb/queue/scheduler", "none"),
+		writeControl("/sys/block/vdb/queue/read_ahead_kb", "1024"),
+	)
+}
+
 func (m *machine) makeCgroup() error {
 	debug.FreeOSMemory()
 	var info unix.Sysinfo_t
@@ -158,7 +166,7 @@ func (m *machine) oomKills() int {
 
 // Nothing on the scratch disk has to survive a crash, so nothing waits for it.
 func (*machine) mountScratch() (string, error) {
-	return ",volatile,redirect_dir=on", mount(scratchDisk, scratchDir, "ext4", unix.MS_NOATIME, "nobarrier,noinit_itable,no_prefetch_block_bitmaps")
+	return ",volatile,redirect_dir=on", mount(scratchDisk, scratchDir, "ext4", unix.MS_NOATIME, "nobarrier,noauto_da_alloc,noinit_itable,no_prefetch_block_bitmaps")
 }
 
 func (*machine) unmountScratch(release func()) error {
@@ -181,6 +189,8 @@ func (*machine) unmountScratch(release func()) error {
 		return true, errors.Join(err, unix.Close(fd))
 	})
 }
+
+func (*machine) ownsPageCache() bool { return true }
 
 // dropCaches frees what is cached; the kernel and the Go runtime were started
 // so that they overwrite what they free.

@@ -195,17 +195,21 @@ func (c *cell) relayQueries(socket *os.File) {
 	}
 }
 
-func (c *cell) dial(request *wire.Dial, stream *wire.Stream) (wire.Message, error) {
-	var fd int
-	var address unix.Sockaddr
-	err := errNoCell
-	c.mu.Lock()
-	if c.network != nil {
-		err = visit(c.network.netNS, "net", func() (err error) {
-			fd, address, err = openSocket(request.Addr, unix.SOCK_STREAM)
-			return err
-		})
+// socketFor opens a socket in the cell's network. The caller holds mu.
+func (c *cell) socketFor(addr string, kind int) (fd int, address unix.Sockaddr, err error) {
+	if c.network == nil {
+		return -1, nil, errNoCell
 	}
+	err = visit(c.network.netNS, "net", func() (err error) {
+		fd, address, err = openSocket(addr, kind)
+		return err
+	})
+	return fd, address, err
+}
+
+func (c *cell) dial(request *wire.Dial, stream *wire.Stream) (wire.Message, error) {
+	c.mu.Lock()
+	fd, address, err := c.socketFor(request.Addr, unix.SOCK_STREAM)
 	c.mu.Unlock()
 	if err != nil {
 		return nil, err

@@ -69,8 +69,9 @@ func (l *link) awaitsHost(stream *wire.Stream) bool {
 	return l.lasting && stream.Severed() && !l.isStopped()
 }
 
-// send passes output on, and waits while there is no host.
-func (l *link) send(tag wire.Tag, data []byte) {
+// send passes on the first n bytes of chunk, and waits while there is no host.
+// It may keep the chunk, and returns the one to fill next.
+func (l *link) send(tag wire.Tag, chunk *[wire.ChunkSize]byte, n int) *[wire.ChunkSize]byte {
 	l.sending.Lock()
 	defer l.sending.Unlock()
 	l.mu.Lock()
@@ -83,24 +84,33 @@ func (l *link) send(tag wire.Tag, data []byte) {
 		}
 		l.mu.Lock()
 	}
-	_ = l.stream.SendBytes(tag, data)
+	_ = l.stream.SendBytes(tag, chunk[:n])
 	if l.lasting {
-		l.keep(tag, data)
+		return l.keep(tag, chunk, n)
 	}
+	return chunk
 }
 
-func (l *link) keep(tag wire.Tag, data []byte) {
+func (l *link) keep(tag wire.Tag, chunk *[wire.ChunkSize]byte, n int) (next *[wire.ChunkSize]byte) {
 	limit := longTail
 	if l.tails.Load() > allTails {
 		limit = shortTail
 	}
-	spare := l.trim(limit - len(data))
-	if cap(spare) > 2*len(data) {
-		spare = nil
+	spare, kept := l.trim(limit-n), piece{tag, chunk[:n]}
+	switch {
+	case n < wire.ChunkSize*7/8:
+		if cap(spare) > 2*n {
+			spare = nil
+		}
+		kept.data, next = append(spare[:0], kept.data...), chunk
+	case cap(spare) == wire.ChunkSize:
+		next = (*[wire.ChunkSize]byte)(spare[:wire.ChunkSize])
+	default:
+		next = wire.Chunk()
 	}
-	kept := piece{tag, append(spare[:0], data...)}
-	l.tail, l.end = append(l.tail, kept), l.end+int64(len(data))
+	l.tail, l.end = append(l.tail, kept), l.end+int64(n)
 	l.charge(cap(kept.data) + pieceCost)
+	return next
 }
 
 func (l *link) charge(cost int) {

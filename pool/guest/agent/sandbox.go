@@ -91,4 +91,6 @@ func (*sandbox) unmountScratch(release func()) error {
 	return errors.Join(os.RemoveAll(upperDir), os.RemoveAll(workDir))
 }
 
+func (*sandbox) ownsPageCache() bool { return false }
+
 func (*sandbox) dropCaches() error { return errors.New("the page cache is the host's") }

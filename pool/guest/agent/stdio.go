@@ -182,13 +182,13 @@ func (s *stdio) feed(stream *wire.Stream, l *link) {
 
 func pump(output *os.File, l *link, tag wire.Tag, sent func()) {
 	chunk := wire.Chunk()
-	defer wire.ReturnChunk(chunk)
+	defer func() { wire.ReturnChunk(chunk) }()
 	defer func() { _ = output.Close() }()
 	var err error
 	for grown := false; err == nil; {
 		var n int
 		if n, err = output.Read(chunk[:]); n > 0 {
-			l.send(tag, chunk[:n])
+			chunk = l.send(tag, chunk, n)
 		}
 		if n >= 32<<10 && !grown {
 			grown = true
@@ -208,7 +208,7 @@ func pump(output *os.File, l *link, tag wire.Tag, sent func()) {
 			if n <= 0 {
 				break
 			}
-			l.send(tag, chunk[:n])
+			chunk = l.send(tag, chunk, n)
 			left -= n
 		}
 		return nil

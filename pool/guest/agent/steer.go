@@ -3,8 +3,6 @@ package agent
 import (
 	"net/netip"
 	"os"
-	"runtime"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -16,7 +14,7 @@ const steeredPrefix = "127.77."
 // no port, so a lease can serve on 0.0.0.0:443 and still reach other hosts' 443.
 // It needs a kernel of the agent's own.
 func (n *network) steer() (*os.File, error) {
-	sockets, err := bpf(unix.BPF_MAP_CREATE, &struct{ kind, keySize, valueSize, entries uint32 }{unix.BPF_MAP_TYPE_SOCKMAP, 4, 8, 1})
+	sockets, err := makeMap(unix.BPF_MAP_TYPE_SOCKMAP, 4, 8, 1)
 	if err != nil {
 		return nil, err
 	}
@@ -33,14 +31,7 @@ func (n *network) steer() (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	code := steering(int32(sockets))
-	program, err := bpf(unix.BPF_PROG_LOAD, &struct {
-		kind, length uint32
-		code         *instruction
-		license      *byte
-		_            [44]byte
-		attach       uint32
-	}{kind: unix.BPF_PROG_TYPE_SK_LOOKUP, length: uint32(len(code)), code: &code[0], license: new(byte), attach: unix.BPF_SK_LOOKUP})
+	program, err := loadProgram(unix.BPF_PROG_TYPE_SK_LOOKUP, unix.BPF_SK_LOOKUP, steering(int32(sockets)))
 	if err != nil {
 		return nil, err
 	}
@@ -52,57 +43,32 @@ func (n *network) steer() (*os.File, error) {
 	return os.NewFile(uintptr(link), "steering"), nil
 }
 
-func bpf[T any](command uintptr, attributes *T) (int, error) {
-	var pinner runtime.Pinner // Moves attributes, and all it points to, off the stack.
-	pinner.Pin(attributes)
-	defer pinner.Unpin()
-	fd, _, errno := unix.Syscall(unix.SYS_BPF, command, uintptr(unsafe.Pointer(attributes)), unsafe.Sizeof(*attributes))
-	if errno != 0 {
-		return -1, errno
-	}
-	return int(fd), nil
-}
-
-type instruction struct {
-	// registers has the source in its high half, and the destination in its low.
-	op, registers uint8
-	offset        int16
-	value         int32
-}
-
 // steering is an sk_lookup program. For UDP the assignment fails, and the usual lookup goes ahead.
 func steering(sockets int32) []instruction {
 	const (
-		load, store, loadWide     = 0x61, 0x62, 0x18
-		move, set, add, and       = 0xbf, 0xb7, 0x07, 0x57
-		ifEqual, ifUnequal        = 0x15, 0x55
-		call, exit                = 0x85, 0x95
 		lookUp, release, assign   = 1, 86, 124
 		localAddress, relayPrefix = 40, 127 | 77<<8
-		pass                      = 1
 	)
-	return []instruction{
-		{move, 0x16, 0, 0},            // r6 = the lookup
+	return endingInPass([]instruction{
+		{dup, 0x16, 0, 0},             // r6 = the lookup
 		{load, 0x12, localAddress, 0}, // r2 = its destination
 		{and, 0x02, 0, 0xffff},
-		{ifUnequal, 0x02, 14, relayPrefix}, // to the end
-		{store, 0x0a, -4, 0},               // the key, on the stack
-		{move, 0xa2, 0, 0},
+		{ifUnequal, 0x02, toEnd, relayPrefix},
+		{store, 0x0a, -4, 0}, // the key, on the stack
+		{dup, 0xa2, 0, 0},
 		{add, 0x02, 0, -4},
 		{loadWide, unix.BPF_PSEUDO_MAP_FD<<4 | 1, 0, sockets},
 		{},
 		{call, 0, 0, lookUp},
-		{ifEqual, 0x00, 7, 0}, // to the end
-		{move, 0x07, 0, 0},    // r7 = the gateway
-		{move, 0x61, 0, 0},
-		{move, 0x72, 0, 0},
+		{ifEqual, 0x00, toEnd, 0},
+		{dup, 0x07, 0, 0}, // r7 = the gateway
+		{dup, 0x61, 0, 0},
+		{dup, 0x72, 0, 0},
 		{set, 0x03, 0, 0},
 		{call, 0, 0, assign},
-		{move, 0x71, 0, 0},
+		{dup, 0x71, 0, 0},
 		{call, 0, 0, release},
-		{set, 0x00, 0, pass},
-		{exit, 0, 0, 0},
-	}
+	})
 }
 
 // dialled is the address that an accepted connection was made to.

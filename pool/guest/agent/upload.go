@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -23,17 +24,18 @@ const draftPrefix = ".warmpool-upload-"
 // receiver puts a tree from the host in place. It runs inside as, and never
 // writes to a file that it did not create.
 type receiver struct {
-	tree wire.TreeReader
-	top  string
+	tree   wire.TreeReader
+	top    string
+	direct bool
 	// folders that it made get their mode and time last, when they are full.
 	folders []*wire.Entry
 }
 
-func receiveTree(top string, stream *wire.Stream) error {
+func receiveTree(top string, stream *wire.Stream, direct bool) error {
 	if resolved, err := filepath.EvalSymlinks(top); err == nil {
 		top = resolved
 	}
-	r := receiver{tree: wire.TreeReader{Stream: stream}, top: top}
+	r := receiver{tree: wire.TreeReader{Stream: stream}, top: top, direct: direct}
 	for {
 		entry, err := r.tree.Next()
 		if errors.Is(err, io.EOF) {
@@ -114,8 +116,9 @@ func (r *receiver) create(target string, entry *wire.Entry, fallback fs.FileMode
 		return err
 	}
 	defer closeAll(fd)
-	if _, err = r.tree.WriteTo(descriptor(fd)); err == nil {
-		err = errors.Join(setXattrs(fd, entry.Xattrs), stamp(target, entry))
+	file := newFile{fd: fd, from: r.tree.Stream, direct: r.direct}
+	if _, err = r.tree.WriteTo(&file); err == nil {
+		err = errors.Join(file.flush(), setXattrs(fd, entry.Xattrs), stamp(target, entry))
 	}
 	if err != nil {
 		_ = unix.Unlink(target)
@@ -166,6 +169,52 @@ func stamp(target string, entry *wire.Entry) error {
 	return unix.UtimesNanoAt(unix.AT_FDCWD, target, []unix.Timespec{at, at}, unix.AT_SYMLINK_NOFOLLOW)
 }
 
-type descriptor int
+const (
+	// cachedStart is how much of a new file always goes through the page cache.
+	cachedStart = 8 << 20
+	// directChunks is how many chunks share one request to the disk.
+	directChunks = 4
+)
 
-func (fd descriptor) Write(p []byte) (int, error) { return len(p), writeAll(int(fd), p) }
+// newFile is written from its start. With direct, the bulk of a large one goes straight to
+// the disk: the cache would cost a copy and a page for each block, and push out what the lease uses.
+type newFile struct {
+	fd     int
+	from   *wire.Stream
+	direct bool
+	size   int64
+	// waiting holds whole chunks, each of which starts on a page.
+	waiting [][]byte
+}
+
+func (f *newFile) Write(p []byte) (int, error) {
+	const block = 4096
+	bulk := f.direct && f.size >= cachedStart && f.size%block == 0 && len(p) == wire.ChunkSize
+	if f.size += int64(len(p)); !bulk {
+		return len(p), cmp.Or(f.flush(), writeAll(f.fd, p))
+	}
+	f.from.KeepChunk()
+	if f.waiting = append(f.waiting, p); len(f.waiting) < directChunks {
+		return len(p), nil
+	}
+	return len(p), f.flush()
+}
+
+func (f *newFile) flush() error {
+	if len(f.waiting) == 0 {
+		return nil
+	}
+	_, _ = unix.FcntlInt(uintptr(f.fd), unix.F_SETFL, unix.O_DIRECT) // A filesystem in memory refuses, and needs none.
+	written, _ := unix.Writev(f.fd, f.waiting)
+	_, err := unix.FcntlInt(uintptr(f.fd), unix.F_SETFL, 0)
+	for _, chunk := range f.waiting {
+		// What the disk did not take goes the usual way, which also says why.
+		if err == nil {
+			err = writeAll(f.fd, chunk[min(max(written, 0), len(chunk)):])
+		}
+		written -= len(chunk)
+		wire.ReturnChunk((*[wire.ChunkSize]byte)(chunk))
+	}
+	f.waiting = f.waiting[:0]
+	return err
+}
