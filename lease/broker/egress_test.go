@@ -13,6 +13,7 @@ import (
 	"net/netip"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/warmpool/warmpool/lease/broker"
 	"github.com/warmpool/warmpool/lease/broker/outside"
@@ -334,5 +335,41 @@ func TestSetupReachesItsHostsAndLeavesNothingOfTheBrokersInTheImage(t *testing.T
 	built := templatetest.Start(t, templatetest.Build(t, config))
 	if got := templatetest.Shell(t, built, `cat /fetched; find / -xdev -name '*ca-bundle*'; ls /dev/shm; echo "$SSL_CERT_FILE"`); got != "ok" {
 		t.Errorf("got %q", got)
+	}
+}
+
+func TestAConnectionToABareAddressIsDeniedOnTheRecord(t *testing.T) {
+	r := newRig(t)
+	r.allow()
+	// Both addresses are those of a listener in a network that the script makes inside the guest.
+	got := r.shell(`mkdir /www; printf mine >/www/index.html; unshare -n sh -ec '
+		ip link set lo up; ip addr add 192.0.2.1/32 dev lo; ip addr add 2001:db8::1/128 dev lo
+		httpd -p 81 -h /www; httpd -p 82 -h /www; wget -qO- http://192.0.2.1:81/'
+		wget -qO- http://192.0.2.1:82/ 2>/dev/null || wget -qO- "http://[2001:db8::1]:82/" 2>/dev/null || printf " failed"`)
+	if got != "mine failed" {
+		t.Errorf("got %q", got)
+	}
+	r.denied(broker.ReasonAddress, "192.0.2.1:82")
+	r.denied(broker.ReasonAddress, "[2001:db8::1]:82")
+	if denials := r.grant.Usage().Denials; len(denials) != 2 {
+		t.Errorf("a connection within the lease's own network was denied: %+v", denials)
+	}
+}
+
+func TestAServerThatAnswersEarlyStillGetsTheWholeRequest(t *testing.T) {
+	r := newRig(t)
+	_, rule := r.serve("early.test", func(w http.ResponseWriter, request *http.Request) {
+		control := http.NewResponseController(w)
+		_, _ = control.EnableFullDuplex(), control.Flush()
+		echo(w, request)
+	})
+	r.allow(rule)
+	conn := r.tunnel("early.test:80")
+	defer time.AfterFunc(time.Minute, func() { _ = conn.Close() }).Stop()
+	response := r.send(conn, "POST / HTTP/1.1\r\nHost: early.test\r\nTransfer-Encoding: chunked\r\n\r\n5\r\nfirst\r\n")
+	defer response.Body.Close()
+	_, _ = io.WriteString(conn, "4\r\nlast\r\n0\r\n\r\n")
+	if got, err := io.ReadAll(response.Body); string(got) != "firstlast" || err != nil {
+		t.Errorf("the server heard %q, %v", got, err)
 	}
 }

@@ -41,6 +41,8 @@ type flow struct {
 	port uint16
 
 	sent, received atomic.Int64
+	// answered is set once a relayed server has sent its last byte.
+	answered atomic.Bool
 	// greeted ends the wait for the first message.
 	greeted func() bool
 
@@ -102,11 +104,16 @@ func (g *Grant) dismiss(f *flow) {
 func (f *flow) watch(ctx context.Context) {
 	ticker := time.NewTicker(idleTimeout)
 	defer ticker.Stop()
-	for last := int64(-1); ; {
+	for last, ended := int64(-1), f.stream.Ended(); ; {
 		select {
 		case <-ctx.Done():
 			return
-		case <-f.stream.Ended():
+		case <-ended:
+			// The agent closes a stream that has ended both ways, while its last bytes may still wait here.
+			if _, whole := f.stream.Arrived(); whole && f.answered.Load() {
+				ended = nil
+				continue
+			}
 		case <-ticker.C:
 			if moved := f.sent.Load() + f.received.Load(); moved != last {
 				last = moved

@@ -40,16 +40,24 @@ type meteredBody struct {
 	io.ReadCloser
 	charge func(bytes int64) bool
 	spent  atomic.Bool
+	// whole is set once all of the body has been read.
+	whole atomic.Bool
 }
 
 var errSpent = errors.New("the upload limit is spent")
 
 func (b *meteredBody) Read(p []byte) (int, error) {
+	// The transport reads once more after the last byte. By then the response may have begun, for
+	// which the server closes the body, and an error here would cut that response short.
+	if b.whole.Load() {
+		return 0, io.EOF
+	}
 	n, err := b.ReadCloser.Read(p)
 	if b.charge != nil && !b.charge(int64(n)) {
 		b.spent.Store(true)
 		return 0, errSpent
 	}
+	b.whole.Store(errors.Is(err, io.EOF))
 	return n, err
 }
 

@@ -158,8 +158,14 @@ func (p *proxy) forward(ctx context.Context, w http.ResponseWriter, r *http.Requ
 			}
 			secrets.addTo(out.Header)
 		},
-		ModifyResponse: func(response *http.Response) error { return checkResponse(to, response) },
-		ErrorHandler:   func(_ http.ResponseWriter, _ *http.Request, failure error) { err = secrets.mask(failure) },
+		ModifyResponse: func(response *http.Response) error {
+			// To keep the connection, net/http would discard the rest of a body that the server is still reading.
+			if r.ContentLength != 0 && !body.whole.Load() {
+				response.Header.Set("Connection", "close")
+			}
+			return checkResponse(to, response)
+		},
+		ErrorHandler: func(_ http.ResponseWriter, _ *http.Request, failure error) { err = secrets.mask(failure) },
 	}
 	w.Header()["Content-Type"] = nil // Or net/http guesses one where the server sent none.
 	// The server's own context holds the mark by which ReverseProxy knows that it may abort.

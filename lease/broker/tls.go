@@ -109,7 +109,8 @@ func (f *flow) relay(server *upstream) {
 	})
 	chunk := wire.Chunk()
 	defer wire.ReturnChunk(chunk)
-	if _, err := io.CopyBuffer(f, server, chunk[:]); err != nil || f.stream.CloseWrite() != nil {
+	_, err := io.CopyBuffer(f, server, chunk[:])
+	if f.answered.Store(err == nil); err != nil || f.stream.CloseWrite() != nil {
 		f.cut()
 	}
 	up.Wait()
