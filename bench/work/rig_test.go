@@ -90,7 +90,7 @@ func newRig(b *testing.B) *rig {
 	r.service.Stderr = log
 	check(r.service.Start())
 	b.Cleanup(func() {
-		check(r.service.Process.Signal(syscall.SIGTERM))
+		check(r.service.Process.Signal(syscall.SIGINT))
 		check(r.service.Wait())
 		check(log.Close())
 	})
@@ -178,12 +178,14 @@ func (r *rig) compareTimes(job string, rounds int, tidy func(), ways ...way) {
 }
 
 // compareSpeeds prints each way's speed as a share of the first's, the raw channel, and of the second's, the agent alone.
+// The last way is the guest's own part of the job, with no channel. The last column adds that to the channel's
+// time, since the guest's one CPU does both.
 func (r *rig) compareSpeeds(job string, size int64, rounds int, ways ...way) {
-	fmt.Fprintf(r.table, "\n%s, %d bytes (%s)\tmedian\tMB/s\tof the channel\tof the agent alone\n", job, size, *driverName)
+	fmt.Fprintf(r.table, "\n%s, %d bytes (%s)\tmedian\tMB/s\tof the channel\tof the agent alone\tof channel + guest\n", job, size, *driverName)
 	medians := race(rounds, func() {}, ways)
 	for i, median := range medians {
-		fmt.Fprintf(r.table, "  %s\t%.3f ms\t%.0f\t%.0f%%\t%.0f%%\n", ways[i].name, median.Seconds()*1000, float64(size)/1e6/median.Seconds(),
-			100*float64(medians[0])/float64(median), 100*float64(medians[1])/float64(median))
+		fmt.Fprintf(r.table, "  %s\t%.3f ms\t%.0f\t%.0f%%\t%.0f%%\t%.0f%%\n", ways[i].name, median.Seconds()*1000, float64(size)/1e6/median.Seconds(),
+			100*float64(medians[0])/float64(median), 100*float64(medians[1])/float64(median), 100*float64(medians[0]+medians[len(ways)-1])/float64(median))
 	}
 	check(r.table.Flush())
 }

@@ -26,6 +26,16 @@ func (r *rig) bareRun(stdout io.Writer, args ...string) {
 	}
 }
 
+func (r *rig) bareShell(script string) { r.bareRun(io.Discard, "sh", "-ec", script) }
+
+// zeros is a command that writes size bytes, and drain one that reads and drops them.
+func zeros(size int64) string {
+	block := min(size, 1<<20)
+	return fmt.Sprintf("dd if=/dev/zero bs=%d count=%d status=none", block, size/block)
+}
+
+const drain = "dd of=/dev/null bs=128k status=none"
+
 func (r *rig) exec(command lease.Command) {
 	if exit := must(r.lease.Exec(r.ctx, command)); !exit.OK() {
 		r.Fatalf("%q: %s", command.Args, exit)
@@ -107,6 +117,7 @@ func BenchmarkFiles(b *testing.B) {
 			way{"library", func() { must(files.CopyIn(r.ctx, local, remote)) }},
 			way{"curl -T", func() { r.curl(r.route("/files"+remote), "-T", local) }},
 			way{"warmpool cp", func() { r.cli("cp", local, r.lease.ID()+":"+remote) }},
+			way{"dd in the guest, to its disk", func() { r.bareShell("rm -f /tmp/own; " + zeros(size) + " of=/tmp/own") }},
 		)
 		read := func(w io.Writer) {
 			content := must(files.Open(r.ctx, remote))
@@ -124,6 +135,7 @@ func BenchmarkFiles(b *testing.B) {
 			way{"library", r.expect(size, read)},
 			way{"curl", func() { r.curl(r.route("/files" + remote)) }},
 			way{"warmpool cp", func() { r.cli("cp", r.lease.ID()+":"+remote, os.DevNull) }},
+			way{"dd in the guest, from its disk", func() { r.bareShell(drain + " if=" + remote) }},
 		)
 		received := sha256.New()
 		if read(received); string(received.Sum(nil)) != string(sent.Sum(nil)) {
@@ -136,8 +148,7 @@ func BenchmarkOutput(b *testing.B) {
 	r := newRig(b)
 	started := 0
 	r.sized(func(size int64, rounds int) {
-		block := min(size, 1<<20)
-		args := []string{"dd", "if=/dev/zero", fmt.Sprint("bs=", block), fmt.Sprint("count=", size/block), "status=none"}
+		args := strings.Fields(zeros(size))
 		r.compareSpeeds("a command's output", size, rounds,
 			way{"the raw channel", func() { check(r.bare.Echo(r.ctx, 0, size)) }},
 			way{"the agent alone", r.expect(size, func(w io.Writer) { r.bareRun(w, args...) })},
@@ -149,6 +160,7 @@ func BenchmarkOutput(b *testing.B) {
 				r.curl(r.route(fmt.Sprintf("/processes/%d/output?offset=0", started)))
 			}},
 			way{"warmpool exec", func() { r.cli(append([]string{"exec", r.lease.ID(), "--"}, args...)...) }},
+			way{"dd in the guest, through a pipe", func() { r.bareShell(zeros(size) + " | " + drain) }},
 		)
 	})
 }
