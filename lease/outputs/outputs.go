@@ -15,6 +15,7 @@ import (
 	"io"
 	"io/fs"
 	"syscall"
+	"time"
 
 	"github.com/jonboulle/clockwork"
 
