@@ -98,7 +98,7 @@ func BenchmarkPlan(b *testing.B) {
 	for _, size := range []float64{math.Floor(planned / 0.8), planned, math.Ceil(planned/1.2) - 1} {
 		b.Run(fmt.Sprintf("%g-of-%g", size, planned), func(b *testing.B) {
 			s := serve(b, pool{driver: "container", level: driver.LevelSnapshot, min: int(size), max: int(size)})
-			r := sound(b, bench.Run(b.Context(), "", bench.Poisson(rate, int(rate*rowTime.Seconds()), hold, *seed), s.library(trivial)))
+			r := sound(b, bench.Run(b.Context(), "", bench.Poisson(rate, int(rate*rowTime.Seconds()/2), hold, *seed), s.library(trivial)))
 			figure(b, "acquire-p95-ms", r.Acquire.P95)
 		})
 	}

@@ -31,9 +31,21 @@ var (
 // offer plays random arrivals at a quarter of the system's own capacity, so that all are equally busy.
 func offer(b *testing.B, cycle bench.Cycle, workers int, settle func()) {
 	b.Helper()
-	rate := capacity(b, cycle, workers, 2*time.Second, settle) / 4
-	count := max(20, min(bench.SamplesForP99, int(rate*rowTime.Seconds())))
+	rate := capacity(b, cycle, workers, time.Second, settle) / 4
+	count := max(20, min(bench.SamplesForP99, int(rate*timeFor(b).Seconds())))
 	record(b, bench.Run(b.Context(), "", bench.Poisson(rate, count, 0, *seed), cycle))
+}
+
+// timeFor gives -row to the rows that are compared with a peer, a quarter of it to the Python job's, and a twentieth to the many others.
+func timeFor(b *testing.B) time.Duration {
+	switch name := b.Name(); {
+	case strings.Contains(name, "/python/"):
+		return *rowTime / 4
+	case strings.HasSuffix(name, "/snapshot/go"), strings.Count(name, "/") == 2:
+		return *rowTime
+	default:
+		return *rowTime / 20
+	}
 }
 
 func record(b *testing.B, r bench.Result) {

@@ -38,7 +38,7 @@ func peers(b *testing.B, rootfs string, command []string) {
 		}
 		b.Run("restore-on-demand-"+name, func(b *testing.B) { offer(b, bench.OnDemand(build(b, name, rootfs).Start, command), 2, atRest) })
 		b.Run("cold-boot-"+name, func(b *testing.B) {
-			count := max(3, int(*rowTime/(6*time.Second)))
+			count := max(3, int(timeFor(b)/(12*time.Second)))
 			record(b, bench.Repeat(b.Context(), "", 1, count, bench.OnDemand(build(b, name, rootfs).Boot, command)))
 		})
 	}

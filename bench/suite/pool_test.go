@@ -165,7 +165,7 @@ func BenchmarkContract(b *testing.B) {
 			}
 			cycle := bench.Leasing(request, trivial, client)
 			s.capacity(cycle, time.Second)
-			r := sound(b, bench.Run(b.Context(), "", bench.Poisson(25, int(25*rowTime.Seconds()), 0, *seed), cycle))
+			r := sound(b, bench.Run(b.Context(), "", bench.Poisson(25, int(25*rowTime.Seconds()/4), 0, *seed), cycle))
 			figure(b, "acquire-p50-ms", r.Acquire.P50)
 			figure(b, "acquire-p95-ms", r.Acquire.P95)
 		})

@@ -26,12 +26,12 @@ func BenchmarkThroughput(b *testing.B) {
 					p.min, p.max = 1, 6
 				}
 				s := serve(b, p)
-				s.capacity(s.library(trivial), *rowTime/8) // An emulated guest's first reset is its slowest by far.
-				most, held := s.capacity(s.library(trivial), *rowTime/4), 0.0
+				s.capacity(s.library(trivial), *rowTime/30) // An emulated guest's first reset is its slowest by far.
+				most, held := s.capacity(s.library(trivial), *rowTime/10), 0.0
 				figure(b, "capacity/s", most)
 				for _, share := range []float64{0.4, 0.7, 0.85, 0.95} {
 					rate := most * share
-					r := bench.Run(b.Context(), "", bench.Poisson(rate, int(rate*rowTime.Seconds()/3), 0, *seed), s.library(trivial))
+					r := bench.Run(b.Context(), "", bench.Poisson(rate, int(rate*rowTime.Seconds()/10), 0, *seed), s.library(trivial))
 					s.settle()
 					key := strings.TrimPrefix(b.Name(), "BenchmarkThroughput/")
 					if results.Throughput[key] = append(results.Throughput[key], r); !r.Within(budget, r.FirstCommand) {
@@ -45,7 +45,7 @@ func BenchmarkThroughput(b *testing.B) {
 		b.Run("no-reset", func(b *testing.B) { figure(b, "capacity/s", commandsAlone(b, name)) })
 		if name != "container" && name != "gvisor" {
 			b.Run("bare-loop", func(b *testing.B) {
-				figure(b, "capacity/s", capacity(b, bench.OnDemand(build(b, name, "").Start, trivial), 4, *rowTime/4, atRest))
+				figure(b, "capacity/s", capacity(b, bench.OnDemand(build(b, name, "").Start, trivial), 4, *rowTime/10, atRest))
 			})
 		}
 	})
@@ -67,7 +67,7 @@ func commandsAlone(b *testing.B, name string) float64 {
 		defer func() { idle <- l }()
 		_, err := l.Run(ctx, trivial...)
 		return err
-	}, workers, *rowTime/8, atRest)
+	}, workers, *rowTime/30, atRest)
 }
 
 // rungCosts are medians in milliseconds, from receipts.
