@@ -1,7 +1,6 @@
 package driver
 
 import (
-	"fmt"
 	"slices"
 	"strings"
 )
@@ -22,14 +21,6 @@ const (
 // Levels lists the ladder from its lowest rung to its highest.
 func Levels() []Level {
 	return []Level{LevelFilesystem, LevelSockets, LevelEnv, LevelPageCache, LevelSnapshot}
-}
-
-// ParseLevel reads a level's name.
-func ParseLevel(name string) (Level, error) {
-	if level := Level(name); slices.Contains(Levels(), level) {
-		return level, nil
-	}
-	return "", fmt.Errorf("unknown reset level %q: use one of %s", name, JoinLevels(Levels()))
 }
 
 // JoinLevels spells a list of levels for a message.

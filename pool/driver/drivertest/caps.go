@@ -1,12 +1,14 @@
 package drivertest
 
 import (
+	"io"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/prometheus/procfs"
 
+	"github.com/warmpool/warmpool/pool/driver"
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
@@ -17,17 +19,30 @@ func beside(exceed func(guest)) func(guest) {
 		neighbour.sh("sleep 300 >/dev/null 2>&1 &")
 		exceed(g)
 		neighbour.expect("head -c 1000000 /dev/zero >/tmp/room && pidof sleep | wc -w", "1")
-		g.must(g.Guest.Stop(g.ctx()))
-		g.expect("echo fine", "fine")
+		if err := g.Guest.Stop(g.ctx()); !g.killedWhole(err) {
+			g.must(err)
+			g.expect("echo fine", "fine")
+		}
 	}
+}
+
+// killedWhole reports that a call failed because the host's memory cap took
+// gVisor's kernel, which can need a page before it has freed a dead command's.
+func (g guest) killedWhole(err error) bool {
+	counter, counts := g.Machine.(driver.OOMCounter)
+	if err == nil || !counts || g.Template.Driver.Boundary != driver.BoundaryUserKernel {
+		return false
+	}
+	kills, err := counter.OOMKills()
+	return err == nil && kills > 0
 }
 
 var capChecks = []check{
 	{"MemoryCapHolds", beside(func(g guest) {
 		// It grows step by step, since a guest kernel refuses outright one allocation larger than its RAM.
 		hog := wire.Exec{Argv: []string{"awk", `BEGIN { s = sprintf("%4000000s", ""); for (i = 0; i < 1000; i++) a[i] = s i }`}}
-		if exit, output := g.run(hog); exit.Reason != wire.OutOfMemory {
-			g.t.Errorf("the hog %s: %s", &exit, output)
+		if exit, err := g.Guest.Run(g.ctx(), hog, io.Discard, io.Discard); exit.Reason != wire.OutOfMemory && !g.killedWhole(err) {
+			g.t.Errorf("the hog %s: %v", &exit, err)
 		}
 	})},
 	{"ProcessCapHolds", beside(func(g guest) {

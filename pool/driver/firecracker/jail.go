@@ -10,6 +10,8 @@ import (
 	"strconv"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/warmpool/warmpool/pool/spawn"
 )
 
 // Names in a jail. A snapshot records them, so every jail has the same.
@@ -58,10 +60,10 @@ func buildJail(base, root string, bindings []binding) (*jail, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
+	if err := spawn.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
 		return nil, err
 	}
-	if err := mount("jail", base, "tmpfs", unix.MS_NOSUID, "size=64m,nr_inodes=64,mode=700"); err != nil {
+	if err := spawn.Mount("jail", base, "tmpfs", unix.MS_NOSUID, "size=64m,nr_inodes=64,mode=700"); err != nil {
 		return nil, err
 	}
 	if err := os.MkdirAll(root, 0o700); err != nil {
@@ -108,17 +110,10 @@ func (b binding) bind(target string, user int) error {
 	if err := os.WriteFile(target, nil, 0o400); err != nil {
 		return err
 	}
-	if err := mount(b.source, target, "", unix.MS_BIND, ""); err != nil {
+	if err := spawn.Mount(b.source, target, "", unix.MS_BIND, ""); err != nil {
 		return err
 	}
-	return mount("", target, "", flags, "")
-}
-
-func mount(source, target, kind string, flags uintptr, options string) error {
-	if err := unix.Mount(source, target, kind, flags, options); err != nil {
-		return &os.PathError{Op: "mount", Path: target, Err: err}
-	}
-	return nil
+	return spawn.Mount("", target, "", flags, "")
 }
 
 // dial connects to a socket in the jail. It goes through a descriptor, so that

@@ -13,12 +13,14 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/warmpool/warmpool/pool/spawn"
 )
 
 // runAsInit is the emulated host's whole life. It does not return.
 func runAsInit() {
 	result := success
-	err := mount("devtmpfs", "/dev", "devtmpfs", 0)
+	err := spawn.Mount("devtmpfs", "/dev", "devtmpfs", 0, "")
 	if err == nil && !slices.Contains(os.Args, probeArg) {
 		err = runJob()
 	}
@@ -91,23 +93,16 @@ func plainConsole() error {
 // enterDisk leaves the initramfs, from which no jail could pivot_root.
 func enterDisk() error {
 	const disk = "/disk"
-	if err := errors.Join(os.Mkdir(disk, 0o755), mount("/dev/vda", disk, "ext4", unix.MS_NOATIME)); err != nil {
+	if err := errors.Join(os.Mkdir(disk, 0o755), spawn.Mount("/dev/vda", disk, "ext4", unix.MS_NOATIME, "")); err != nil {
 		return err
 	}
 	return errors.Join(
-		os.Chdir(disk), mount(".", "/", "", unix.MS_MOVE), unix.Chroot("."),
+		os.Chdir(disk), spawn.Mount(".", "/", "", unix.MS_MOVE, ""), unix.Chroot("."),
 		// As systemd has it, so that a mount which leaks from a jail is seen.
-		mount("", "/", "", unix.MS_SHARED),
-		mount("devtmpfs", "/dev", "devtmpfs", 0), mount("proc", "/proc", "proc", 0), mount("sysfs", "/sys", "sysfs", 0),
-		mount("cgroup2", "/sys/fs/cgroup", "cgroup2", 0), mount("tmpfs", "/run", "tmpfs", unix.MS_NODEV|unix.MS_NOEXEC),
+		spawn.Mount("", "/", "", unix.MS_SHARED, ""),
+		spawn.Mount("devtmpfs", "/dev", "devtmpfs", 0, ""), spawn.Mount("proc", "/proc", "proc", 0, ""), spawn.Mount("sysfs", "/sys", "sysfs", 0, ""),
+		spawn.Mount("cgroup2", "/sys/fs/cgroup", "cgroup2", 0, ""), spawn.Mount("tmpfs", "/run", "tmpfs", unix.MS_NODEV|unix.MS_NOEXEC, ""),
 	)
-}
-
-func mount(source, target, kind string, flags uintptr) error {
-	if err := unix.Mount(source, target, kind, flags, ""); err != nil {
-		return &os.PathError{Op: "mount", Path: target, Err: err}
-	}
-	return nil
 }
 
 // runReaping also reaps the orphans that come to init meanwhile.

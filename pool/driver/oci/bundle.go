@@ -3,13 +3,14 @@ package oci
 import (
 	"encoding/json"
 	"errors"
-	"fmt"
 	"os"
 	"strings"
 	"sync"
 
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
+
+	"github.com/warmpool/warmpool/pool/spawn"
 )
 
 // bundleDir is an empty folder on the host. In each sandbox's own mount
@@ -35,15 +36,15 @@ func (m *machine) mountBundle(i *image, scratch *loop, agentID int) error {
 	steps := []func() error{
 		func() error { return os.MkdirAll(bundleDir, 0o755) },
 		func() error { return os.NewSyscallError("unshare", unix.Unshare(unix.CLONE_NEWNS)) },
-		func() error { return mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") },
+		func() error { return spawn.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") },
 		freezeCgroups,
-		func() error { return mount("bundle", bundleDir, "tmpfs", 0, "mode=755") },
+		func() error { return spawn.Mount("bundle", bundleDir, "tmpfs", 0, "mode=755") },
 		func() error { return layOut(text) },
-		func() error { return mount(i.spec.Agent, bundleDir+"/rootfs/agent", "", unix.MS_BIND, "") },
-		func() error { return mount(i.root.Name(), lowerDir, "ext4", unix.MS_RDONLY|unix.MS_NODEV, "") },
+		func() error { return spawn.Mount(i.spec.Agent, bundleDir+"/rootfs/agent", "", unix.MS_BIND, "") },
+		func() error { return spawn.Mount(i.root.Name(), lowerDir, "ext4", unix.MS_RDONLY|unix.MS_NODEV, "") },
 		func() error {
 			const options = "nobarrier,noauto_da_alloc,noinit_itable,no_prefetch_block_bitmaps"
-			return mount(scratch.Name(), scratchDir, "ext4", unix.MS_NODEV|unix.MS_NOATIME, options)
+			return spawn.Mount(scratch.Name(), scratchDir, "ext4", unix.MS_NODEV|unix.MS_NOATIME, options)
 		},
 		func() error { return os.Chown(scratchDir, agentID, agentID) },
 		func() error { return m.openFolders("") },
@@ -70,7 +71,7 @@ func layOut(config []byte) error {
 func freezeCgroups() error {
 	points, err := cgroupMounts()
 	for _, point := range points {
-		err = errors.Join(err, mount("", point, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, ""))
+		err = errors.Join(err, spawn.Mount("", point, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, ""))
 	}
 	return err
 }
@@ -84,10 +85,3 @@ var cgroupMounts = sync.OnceValues(func() (points []string, err error) {
 	}
 	return points, err
 })
-
-func mount(source, target, kind string, flags uintptr, options string) error {
-	if err := unix.Mount(source, target, kind, flags, options); err != nil {
-		return fmt.Errorf("mount %s: %w", target, err)
-	}
-	return nil
-}

@@ -50,15 +50,15 @@ func mountKernelFilesystems() error {
 	}
 	// The kernel's first root cannot be pivoted away from; a mount on top of it can.
 	err := errors.Join(
-		mount("/", "/root", "", unix.MS_BIND, ""), unix.Chdir("/root"), mount(".", "/", "", unix.MS_MOVE, ""), unix.Chroot("."),
-		mount("proc", "/proc", "proc", 0, ""), mount("sysfs", "/sys", "sysfs", 0, ""), mount("dev", "/dev", "devtmpfs", 0, ""),
+		spawn.Mount("/", "/root", "", unix.MS_BIND, ""), unix.Chdir("/root"), spawn.Mount(".", "/", "", unix.MS_MOVE, ""), unix.Chroot("."),
+		spawn.Mount("proc", "/proc", "proc", 0, ""), spawn.Mount("sysfs", "/sys", "sysfs", 0, ""), spawn.Mount("dev", "/dev", "devtmpfs", 0, ""),
 	)
 	if err != nil {
 		return err
 	}
 	// Without favordynmods (Linux 6.0), joining a cgroup waits for every CPU.
-	if mount("cgroup", "/cgroup", "cgroup2", 0, "favordynmods") != nil {
-		err = mount("cgroup", "/cgroup", "cgroup2", 0, "")
+	if spawn.Mount("cgroup", "/cgroup", "cgroup2", 0, "favordynmods") != nil {
+		err = spawn.Mount("cgroup", "/cgroup", "cgroup2", 0, "")
 	}
 	null, openErr := unix.Open("/dev/null", unix.O_RDWR|unix.O_CLOEXEC, 0)
 	return errors.Join(err, openErr, unix.Dup2(null, 0), unix.Close(null))
@@ -82,7 +82,7 @@ func mountImage() error {
 	if err := await("the disks", func() (bool, error) { return unix.Access(scratchDisk, unix.F_OK) == nil, nil }); err != nil {
 		return err
 	}
-	return mount(rootDisk, lowerDir, "ext4", unix.MS_RDONLY|unix.MS_NOATIME, "")
+	return spawn.Mount(rootDisk, lowerDir, "ext4", unix.MS_RDONLY|unix.MS_NOATIME, "")
 }
 
 func tuneKernel() error {
@@ -166,7 +166,7 @@ func (m *machine) oomKills() int {
 
 // Nothing on the scratch disk has to survive a crash, so nothing waits for it.
 func (*machine) mountScratch() (string, error) {
-	return ",volatile,redirect_dir=on", mount(scratchDisk, scratchDir, "ext4", unix.MS_NOATIME, "nobarrier,noauto_da_alloc,noinit_itable,no_prefetch_block_bitmaps")
+	return ",volatile,redirect_dir=on", spawn.Mount(scratchDisk, scratchDir, "ext4", unix.MS_NOATIME, "nobarrier,noauto_da_alloc,noinit_itable,no_prefetch_block_bitmaps")
 }
 
 func (*machine) unmountScratch(release func()) error {

@@ -185,7 +185,7 @@ func makeDevices() error {
 	}
 	for _, name := range deviceNames {
 		path := devicesDir + "/" + name
-		errs = append(errs, unix.Mknod(path, unix.S_IFREG, 0), mount("/dev/"+name, path, "", unix.MS_BIND, ""))
+		errs = append(errs, unix.Mknod(path, unix.S_IFREG, 0), spawn.Mount("/dev/"+name, path, "", unix.MS_BIND, ""))
 	}
 	for name, target := range map[string]string{
 		"ptmx": "pts/ptmx", "fd": "/proc/self/fd",

@@ -57,7 +57,7 @@ func (s *sandbox) limitProcesses(n int) error {
 	if !s.gvisor {
 		return nil
 	}
-	if err := errors.Join(os.Mkdir(gvisorCgroup, 0o755), mount("cgroup", gvisorCgroup, "cgroup", 0, "pids")); err != nil {
+	if err := errors.Join(os.Mkdir(gvisorCgroup, 0o755), spawn.Mount("cgroup", gvisorCgroup, "cgroup", 0, "pids")); err != nil {
 		return err
 	}
 	err := errors.Join(os.Mkdir(gvisorCgroup+"/cell", 0o755), writeControl(gvisorCgroup+"/cell/pids.max", strconv.Itoa(n)))
