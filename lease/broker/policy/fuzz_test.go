@@ -28,7 +28,7 @@ func FuzzARuleHasOneCanonicalForm(f *testing.F) {
 }
 
 func FuzzACanonicalNameIsItsOwn(f *testing.F) {
-	for _, name := range []string{"Example.COM.", "bücher.example", "a。test。", "xn--bcher-kva.example", "１２７.１", "_a.test"} {
+	for _, name := range []string{"Example.COM.", "bücher.example", "a。test。", "xn--bcher-kva.example", "１２７.１", "_a.test", "\x96"} {
 		f.Add(name)
 	}
 	f.Fuzz(func(t *testing.T, typed string) {

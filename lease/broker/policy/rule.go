@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 
 	"golang.org/x/net/http/httpguts"
 	"golang.org/x/net/idna"
@@ -51,7 +52,7 @@ func CanonicalName(name string) (string, error) {
 		return "", errors.New("the name is too long")
 	}
 	ascii, err := names.ToASCII(strings.TrimSuffix(name, "."))
-	if err != nil || ascii == "" || strings.Trim(ascii, "abcdefghijklmnopqrstuvwxyz0123456789-_.") != "" || strings.HasSuffix(ascii, ".") {
+	if err != nil || !utf8.ValidString(name) || ascii == "" || strings.Trim(ascii, "abcdefghijklmnopqrstuvwxyz0123456789-_.") != "" || strings.HasSuffix(ascii, ".") {
 		return "", errors.New("it is not a host name")
 	}
 	// Resolvers read 127.1 and 0x7f000001 as addresses.
