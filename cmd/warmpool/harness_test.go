@@ -38,7 +38,7 @@ const sharedConfig = `
 templates:
   default:
     warm: {min: 2, max: 8}
-    egress: [{host: one.test, address: "127.0.0.1:1"}, {host: two.test, address: "127.0.0.1:1"}]
+    egress: [{host: one.test, address: "127.0.0.1:1"}, {host: two.test, address: "127.0.0.1:1"}, {host: three.test, deny: true}]
 `
 
 var (

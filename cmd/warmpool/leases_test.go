@@ -25,7 +25,7 @@ func TestALeaseGoesFromAcquireToAVerifiedReceipt(t *testing.T) {
 		t.Errorf("after renewal it expires at %v", renewed.ExpiresAt.AsTime())
 	}
 	wantAll(t, tenant.ok(t, "leases", "--label", "job=7", "--run-id", "r1"), id, "active", name, "ada")
-	wantAll(t, tenant.ok(t, "leases", id), "qemu-emulated", "one.test, two.test", "freshness", "/tmp/out declared")
+	wantAll(t, tenant.ok(t, "leases", id), "qemu-emulated", "one.test, two.test, but not three.test", "freshness", "/tmp/out declared")
 	wantAll(t, shared.ok(t, "status", "--instances"), id)
 	if other := tenant.ok(t, "leases", "--label", "job=8"); strings.Contains(other, id) {
 		t.Errorf("another label lists it:\n%s", other)

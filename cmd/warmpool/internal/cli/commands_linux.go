@@ -4,7 +4,7 @@ package cli
 type hostCommands struct {
 	Serve   serveCmd   `cmd:"" group:"This host" help:"Keep pools warm, and serve leases."`
 	Sweep   sweepCmd   `cmd:"" group:"This host" help:"End the machines that a stopped service left running."`
-	Warden  wardenCmd  `cmd:"" hidden:""`
+	Warden  wardenCmd  `cmd:"" group:"This host" hidden:""`
 	Setup   setupCmd   `cmd:"" group:"This host" help:"Fetch the guest kernel, and find the driver that works here."`
 	Config  configCmd  `cmd:"" group:"This host" help:"Check a configuration, and print it with its defaults."`
 	Signoff signoffCmd `cmd:"" group:"This host" help:"Attack a template on instances of its own, and report what held."`

@@ -23,7 +23,7 @@ type commandFlags struct {
 	Interactive bool          `short:"i" help:"Pass standard input on."`
 	TTY         bool          `name:"tty" help:"Run the command on a terminal."`
 	Env         []string      `short:"e" sep:"none" placeholder:"K=V" help:"A variable. May be repeated."`
-	User        string        `short:"u" help:"A name or ID, optionally with :group. By default, the image's."`
+	User        string        `short:"u" placeholder:"USER" help:"A name or ID, optionally with :group. By default, the image's."`
 	Dir         string        `short:"w" name:"workdir" placeholder:"DIR" help:"The working directory. By default, the image's."`
 	Timeout     time.Duration `placeholder:"D" help:"Kill the command and all its descendants after this long, and exit 124."`
 	Args        []string      `arg:"" name:"command" passthrough:"partial" help:"The program and its arguments."`

@@ -13,7 +13,7 @@ import (
 
 // asUser gives --user to a command that acts on a lease's files.
 type asUser struct {
-	User string `short:"u" help:"Act with this user's rights. By default, the image's user's."`
+	User string `short:"u" placeholder:"USER" help:"Act with this user's rights. By default, the image's user's."`
 }
 
 // files splits LEASE:PATH.

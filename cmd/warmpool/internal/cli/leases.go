@@ -62,13 +62,26 @@ func lostOutput(ended *api.Lease) error {
 	return nil
 }
 
+type tokenCmd struct {
+	leaseArg
+	report
+}
+
+func (c *tokenCmd) Run(ctx context.Context, con *console, client *lease.Client) error {
+	token, err := client.Lease(c.Lease).Token(ctx)
+	if err != nil {
+		return err
+	}
+	return c.printValue(con, &api.IssueTokenResponse{Token: token}, token)
+}
+
 type leasesCmd struct {
 	Lease    string   `arg:"" optional:"" help:"Show this lease's contract, verdicts and outputs instead."`
 	All      bool     `short:"a" help:"Include leases that have ended."`
-	Template string   `short:"t" help:"Only this template's."`
-	Tenant   string   `help:"Only this tenant's (for the operator)."`
-	Subject  string   `help:"Only this subject's."`
-	RunID    string   `name:"run-id" help:"Only those with this run ID."`
+	Template string   `short:"t" placeholder:"NAME" help:"Only this template's."`
+	Tenant   string   `placeholder:"NAME" help:"Only this tenant's (for the operator)."`
+	Subject  string   `placeholder:"S" help:"Only this subject's."`
+	RunID    string   `name:"run-id" placeholder:"ID" help:"Only those with this run ID."`
 	Label    []string `sep:"none" placeholder:"K=V" help:"Only those with this label. May be repeated."`
 	Limit    int      `default:"1000" help:"List at most this many, newest first."`
 	report

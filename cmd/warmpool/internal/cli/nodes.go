@@ -38,13 +38,5 @@ func printNodes(con *console, nodes []*api.NodeStatus, instances bool) error {
 			}
 		}
 	}
-	if err := rows.print(con.stdout); err != nil {
-		return err
-	}
-	for _, note := range notes {
-		if err := con.println(note); err != nil {
-			return err
-		}
-	}
-	return nil
+	return rows.printNoted(con, notes)
 }

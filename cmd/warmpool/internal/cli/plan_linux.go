@@ -118,7 +118,7 @@ func planTable(driver string, load sizing.Load, costs sizing.Costs, machine sizi
 	rows.row("calculated", "instances", fmt.Sprintf("%d, for an acquire p95 within %s", needs.Instances, load.Budget))
 	rows.row("calculated", "memory", fmt.Sprintf("%s, if every instance uses its %s", size(needs.Memory), size(costs.Memory)))
 	rows.row("calculated", "cores", fmt.Sprintf("%.1f, beside any other work that leases do", needs.Cores))
-	rows.row("calculated", "records", fmt.Sprintf("%s, kept for %s", size(needs.Records), load.Retention))
+	rows.row("calculated", "records", fmt.Sprintf("%s, kept for %s", size(needs.Records), units.Duration(load.Retention)))
 	nodes := fmt.Sprintf("%d like this one (%d cores, %s for instances), with warm.max %d", needs.Nodes, machine.CPUs, size(machine.Memory), needs.PerNode)
 	if needs.Bound != "" {
 		nodes += "; decided by " + needs.Bound

@@ -37,7 +37,7 @@ func (c *serveCmd) Run(ctx context.Context, con *console) (err error) {
 	if c.LogFormat == "json" {
 		logs = slog.NewJSONHandler(con.stderr, &slog.HandlerOptions{Level: c.LogLevel})
 	}
-	h, err := c.open(logs)
+	h, err := c.openLasting(logs)
 	if err != nil {
 		return err
 	}
@@ -79,7 +79,7 @@ func (c *serveCmd) Run(ctx context.Context, con *console) (err error) {
 		case err := <-server.Failed():
 			return err
 		case <-reloads:
-			h, err := c.open(logs)
+			h, err := c.openLasting(logs)
 			if err == nil {
 				err = server.Reload(ctx, h)
 			}
@@ -92,7 +92,7 @@ func (c *serveCmd) Run(ctx context.Context, con *console) (err error) {
 	}
 }
 
-func (c *serveCmd) open(logs slog.Handler) (*host.Host, error) {
+func (c *serveCmd) openLasting(logs slog.Handler) (*host.Host, error) {
 	configuration, err := c.load(c.Listen)
 	if err != nil {
 		return nil, err

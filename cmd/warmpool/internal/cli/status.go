@@ -53,15 +53,7 @@ func (c *statusCmd) Run(ctx context.Context, con *console, client *lease.Client)
 			notes = append(notes, fmt.Sprintf("%s: failed%s: %s", t.Name, nextTry(t), t.Cause))
 		}
 	}
-	if err := rows.print(con.stdout); err != nil {
-		return err
-	}
-	for _, note := range notes {
-		if err := con.println(note); err != nil {
-			return err
-		}
-	}
-	return nil
+	return rows.printNoted(con, notes)
 }
 
 func whyTarget(t *api.TemplateStatus) string {

@@ -4,10 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"crypto/sha256"
-	"fmt"
-	"io"
-	"path"
 	"slices"
 	"strings"
 
@@ -15,21 +11,7 @@ import (
 	"golang.org/x/text/transform"
 
 	"github.com/warmpool/warmpool/lease"
-	"github.com/warmpool/warmpool/lease/api"
 )
-
-type tokenCmd struct {
-	leaseArg
-	report
-}
-
-func (c *tokenCmd) Run(ctx context.Context, con *console, client *lease.Client) error {
-	token, err := client.Lease(c.Lease).Token(ctx)
-	if err != nil {
-		return err
-	}
-	return c.printValue(con, &api.IssueTokenResponse{Token: token}, token)
-}
 
 type egressCmd struct {
 	Tighten tightenCmd `cmd:"" help:"Leave only these hosts allowed, and cut open connections."`
@@ -51,13 +33,21 @@ func (c *tightenCmd) Run(ctx context.Context, con *console, client *lease.Client
 
 // allowedHosts spells the policy that is in force.
 func allowedHosts(l *lease.Info) string {
-	var hosts []string
+	var hosts, exceptions []string
 	if versions := l.GetContract().GetEgress(); len(versions) > 0 {
 		for _, rule := range versions[len(versions)-1].Allow {
-			hosts = append(hosts, rule.Host)
+			if rule.Deny {
+				exceptions = append(exceptions, rule.Host)
+			} else {
+				hosts = append(hosts, rule.Host)
+			}
 		}
 	}
-	return cmp.Or(strings.Join(slices.Compact(hosts), ", "), "nothing")
+	allowed := strings.Join(slices.Compact(hosts), ", ")
+	if hosts != nil && exceptions != nil {
+		allowed += ", but not " + strings.Join(exceptions, " or ")
+	}
+	return cmp.Or(allowed, "nothing")
 }
 
 type denialsCmd struct {
@@ -101,51 +91,4 @@ func (c *console) readSecret(path string) (string, error) {
 	text, err := c.readSmall(path)
 	text, _, _ = transform.Bytes(unicode.BOMOverride(transform.Nop), text)
 	return string(bytes.TrimSpace(text)), err
-}
-
-type outputsCmd struct {
-	leaseArg
-	Path string `arg:"" optional:"" help:"Write this declared output to standard output; a folder comes as a tar."`
-	report
-}
-
-func (c *outputsCmd) Run(ctx context.Context, con *console, client *lease.Client) error {
-	l := client.Lease(c.Lease)
-	info, err := l.Get(ctx)
-	if err == nil && info.State == api.StateEnding && c.Path != "" {
-		// The receipt comes after the outputs.
-		if _, err = l.Receipt(ctx); err == nil {
-			info, err = l.Get(ctx)
-		}
-	}
-	if err != nil {
-		return err
-	}
-	rows := newTable("PATH", "STATE", "FORMAT", "BYTES", "DIGEST")
-	for n, output := range info.Outputs {
-		if c.Path != "" && path.Clean(c.Path) == path.Clean(output.Path) {
-			return download(ctx, l, n, output, con.stdout)
-		}
-		rows.row(output.Path, output.State, output.Format, output.SizeBytes, cmp.Or(output.Digest, output.Error))
-	}
-	if c.Path != "" {
-		return fmt.Errorf("the lease declared no output %q: `warmpool outputs %s` lists them", c.Path, c.Lease)
-	}
-	return c.printTable(con, &api.Lease{Id: info.Id, State: info.State, Outputs: info.Outputs}, rows)
-}
-
-func download(ctx context.Context, l *lease.Lease, n int, output *api.Output, to io.Writer) error {
-	content, err := l.OpenOutput(ctx, n)
-	if err != nil {
-		return err
-	}
-	defer content.Close()
-	sum := sha256.New()
-	if _, err := io.Copy(io.MultiWriter(to, sum), content); err != nil {
-		return err
-	}
-	if digest := fmt.Sprintf("sha256:%x", sum.Sum(nil)); digest != output.Digest {
-		return fmt.Errorf("%s changed in the store: its digest is %s, and the receipt has %s", output.Path, digest, output.Digest)
-	}
-	return nil
 }
