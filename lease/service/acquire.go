@@ -8,6 +8,7 @@ import (
 
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/broker"
+	"github.com/warmpool/warmpool/lease/store"
 )
 
 // acquisition is one acquire on its way to a lease.
@@ -87,10 +88,27 @@ func (a *acquisition) run(ctx context.Context) (lease *api.Lease, repeated bool,
 	if a.config.Cluster != nil {
 		return a.runShared(ctx)
 	}
-	if lease, err := a.earlier(ctx); lease != nil || err != nil {
-		return lease, lease != nil, err
+	return a.runAlone(ctx)
+}
+
+// runAlone lets the record's own write find a repeat where an instance is ready, which saves a look-up.
+func (a *acquisition) runAlone(ctx context.Context) (lease *api.Lease, repeated bool, err error) {
+	if offer, _ := a.Offer(a.demand); offer.Ready > 0 {
+		if lease, err = a.allocate(ctx); err == nil || ctx.Err() != nil {
+			return lease, false, err
+		}
+		if errors.Is(err, store.ErrDuplicate) {
+			a.config.Tenants.Refund(a.who.tenant)
+			err = nil
+		}
 	}
-	lease, err = a.allocate(ctx)
+	// Whatever stood in the way of a new lease, a repeat needs none.
+	if lease, failure := a.earlier(ctx); lease != nil || failure != nil {
+		return lease, lease != nil, failure
+	}
+	if err == nil {
+		lease, err = a.allocate(ctx)
+	}
 	return lease, false, err
 }
 

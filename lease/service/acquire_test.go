@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"connectrpc.com/connect"
 	"google.golang.org/protobuf/proto"
@@ -226,4 +227,19 @@ func TestALeaseThatCannotBeRecordedIsRefusedAndCostsNothing(t *testing.T) {
 	}
 	mend()
 	shell(t, c, c.Acquire(t, request).GetId(), "true")
+}
+
+func TestARepeatCostsNeitherAnInstanceNorItsTenantsRate(t *testing.T) {
+	c := svc.As(must(svc.Operator.CreateTenant(t.Context(), &api.CreateTenantRequest{Name: fmt.Sprint("r", time.Now().UnixNano()), Rate: 2})).GetKey())
+	request := &api.AcquireRequest{IdempotencyKey: "job"}
+	id := c.Acquire(t, request).GetId()
+	for range 3 {
+		eventually(t, "an instance is ready", func() bool { return statusOf(t, "default").GetReady() > 0 })
+		if again := c.Acquire(t, request).GetId(); again != id || counted(t, c) != 1 {
+			t.Fatalf("the repeat got %s, and %d count", again, counted(t, c))
+		}
+	}
+	shell(t, c, c.Acquire(t, &api.AcquireRequest{}).GetId(), "true")
+	_, err := c.Leases.Acquire(t.Context(), &api.AcquireRequest{})
+	wantReason(t, err, api.ReasonRateLimited)
 }

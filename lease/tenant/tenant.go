@@ -254,6 +254,15 @@ func (r *Registry) Admit(name, template string) (free func(), err error) {
 	return r.countLocked(a), nil
 }
 
+// Refund gives back what Admit took of the tenant's rate, for an acquire that proved to be a repeat.
+func (r *Registry) Refund(name string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if a := r.tenants[name]; a.Rate > 0 {
+		a.limiter.AllowN(r.clock.Now(), -1)
+	}
+}
+
 // Readmit counts a lease that an earlier service admitted, whatever the limits are now.
 func (r *Registry) Readmit(name string) (free func()) {
 	r.mu.Lock()

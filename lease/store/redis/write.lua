@@ -26,10 +26,8 @@ local function refusal()
   elseif rate ~= '0' then
     -- A token bucket that holds a second's worth, kept as the time at which it will be full.
     local now, each = microseconds(), math.min(1e6 / rate, 1e15)
-    local full = math.max(now, tonumber(redis.call('HGET', meta, 'full') or 0))
-    if redis.call('HGET', meta, 'rate') ~= rate then
-      full = now
-    end
+    local rateWas, fullWas = unpack(redis.call('HMGET', meta, 'rate', 'full'))
+    local full = rateWas == rate and math.max(now, tonumber(fullWas)) or now
     local wait = full - now - (math.ceil(rate) - 1) * each
     if wait > 0 then
       return 'rate ' .. digits(wait)
