@@ -18,7 +18,7 @@ import (
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
-const smallSize = 19_000
+const smallSize, mediumSize = 19_000, 32 << 20
 
 func (r *rig) bareRun(stdout io.Writer, args ...string) {
 	if exit := must(r.bare.Run(r.ctx, wire.Exec{Argv: args}, stdout, os.Stderr)); exit.Code != 0 {
@@ -48,7 +48,11 @@ func (r *rig) requestFor(command *api.Command) string {
 
 // post is JSON over a kept connection, as any language's HTTP client would send it.
 func (r *rig) post(procedure, body string) {
-	request := must(http.NewRequest(http.MethodPost, r.url+procedure, strings.NewReader(body)))
+	r.call(http.MethodPost, procedure, strings.NewReader(body))
+}
+
+func (r *rig) call(method, procedure string, body io.Reader) {
+	request := must(http.NewRequest(method, r.url+procedure, body))
 	request.Header.Set("Authorization", "Bearer "+r.key)
 	request.Header.Set("Content-Type", "application/json")
 	response, err := http.DefaultClient.Do(request)
@@ -67,6 +71,7 @@ func BenchmarkExec(b *testing.B) {
 		r.compareTimes(strings.Join(args, " "), 100**rounds, func() {}, bare,
 			way{"library", func() { r.exec(lease.Command{Args: args, Stdout: io.Discard}) }},
 			way{"plain HTTP", func() { r.post(api.WorkServiceRunProcedure, body) }},
+			way{"an empty HTTP call, then the agent alone", func() { r.call(http.MethodGet, "/healthz", nil); bare.do() }},
 		)
 		// A program pays for its own start, which the rows that do nothing show.
 		r.compareTimes(strings.Join(args, " ")+", from a new process", 10**rounds, func() {}, bare,
@@ -78,12 +83,15 @@ func BenchmarkExec(b *testing.B) {
 	}
 }
 
-// sized runs a comparison on a small and a large input, and reports the service's memory around them.
+// sized runs a comparison on inputs of three sizes, and reports the service's memory after each.
 func (r *rig) sized(compare func(size int64, rounds int)) {
 	compare(smallSize, 10**rounds)
-	before := r.peakMiB()
+	small := r.peakMiB()
+	// These fill what a lease keeps of its output for replay.
+	compare(mediumSize, *rounds)
+	medium := r.peakMiB()
 	compare(*largeMiB<<20, *rounds)
-	fmt.Printf("\nthe service's peak memory: %d MiB before the large transfers, %d MiB after\n", before, r.peakMiB())
+	fmt.Printf("\nthe service's peak memory: %d MiB after the small transfers, %d after the medium, %d after the large\n", small, medium, r.peakMiB())
 }
 
 // counter checks that a transfer was whole.
