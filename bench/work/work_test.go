@@ -73,6 +73,11 @@ func BenchmarkExec(b *testing.B) {
 			way{"plain HTTP", func() { r.post(api.WorkServiceRunProcedure, body) }},
 			way{"an empty HTTP call, then the agent alone", func() { r.call(http.MethodGet, "/healthz", nil); bare.do() }},
 		)
+		const repeats = 100
+		loop := race(*rounds, func() {}, []way{{do: func() {
+			r.bareRun(io.Discard, append([]string{"sh", "-c", `for i in $(seq $0); do "$@"; done`, strconv.Itoa(repeats), "/bin/" + args[0]}, args[1:]...)...)
+		}}})
+		fmt.Printf("  a shell in the guest starts it in %.3f ms\n", loop[0].Seconds()*1000/repeats)
 		// A program pays for its own start, which the rows that do nothing show.
 		r.compareTimes(strings.Join(args, " ")+", from a new process", 10**rounds, func() {}, bare,
 			way{"warmpool exec", func() { r.cli(append([]string{"exec", r.lease.ID(), "--"}, args...)...) }},
@@ -152,8 +157,27 @@ func BenchmarkFiles(b *testing.B) {
 	})
 }
 
+// memoryGauge reads the service's memory each time that the output has doubled.
+type memoryGauge struct {
+	rig          *rig
+	seen, nextAt int64
+	readings     string
+}
+
+func (g *memoryGauge) Write(p []byte) (int, error) {
+	if g.seen += int64(len(p)); g.seen >= g.nextAt {
+		g.readings += fmt.Sprintf(" %d: %d;", g.nextAt>>20, g.rig.peakMiB())
+		g.nextAt = max(2*g.nextAt, 16<<20)
+	}
+	return len(p), nil
+}
+
 func BenchmarkOutput(b *testing.B) {
 	r := newRig(b)
+	// First, while the service is fresh: its memory in the course of one command.
+	gauge := &memoryGauge{rig: r}
+	r.exec(lease.Command{Args: strings.Fields(zeros(*largeMiB << 20)), Stdout: gauge})
+	fmt.Printf("\nthe service's peak memory in MiB, after so many MiB of one command's output:%s\n", gauge.readings)
 	started := 0
 	r.sized(func(size int64, rounds int) {
 		args := strings.Fields(zeros(size))

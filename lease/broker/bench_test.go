@@ -37,10 +37,15 @@ func BenchmarkOpen(b *testing.B) {
 
 const transfer = 128 << 20
 
+// record is an empty one of TLS, and stands for a server's first answer.
+const record = "\x17\x03\x03\x00\x00"
+
 // BenchmarkThroughput moves the same bytes three ways, in turn: over the bare
 // channel, with the agent itself as the other end; between a program's socket
 // and a handler that does nothing; and from that socket through the broker to a
 // server. So %relay is what the broker keeps, and %channel includes the guest's TCP.
+// That is also timed alone, between two programs of the guest. The guest's one CPU does both
+// that and the channel's work, and %floor sets the broker against their sum.
 func BenchmarkThroughput(b *testing.B) {
 	b.Run("qemu-emulated", func(b *testing.B) { throughput(b, newRig(b)) })
 	b.Run("container", func(b *testing.B) {
@@ -60,7 +65,6 @@ func throughput(b *testing.B, r *rig) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	r.must(err)
 	defer listener.Close()
-	const record = "\x17\x03\x03\x00\x00"
 	size := strconv.Itoa(transfer)
 	for _, c := range []struct {
 		name, greeting, answer string
@@ -99,11 +103,16 @@ func throughput(b *testing.B, r *rig) {
 					addr, c.up/wire.ChunkSize))
 				return time.Since(start)
 			}
-			var channel, relay, brokered time.Duration
+			var channel, loopback, relay, brokered time.Duration
 			for b.Loop() {
 				start := time.Now()
 				r.must(r.Guest.Echo(b.Context(), c.up, c.down))
 				channel += time.Since(start)
+
+				start = time.Now()
+				r.shell(fmt.Sprintf(`nc -l -p 7 -e dd if=/dev/zero bs=128k count=%d status=none &
+					until nc 127.0.0.1 7 -e dd of=/dev/null bs=128k status=none 2>/dev/null; do :; done; wait`, transfer/wire.ChunkSize))
+				loopback += time.Since(start)
 
 				r.Guest.OnEgress(func(_ wire.Egress, stream *wire.Stream) { serve(stream); _ = stream.CloseWrite() })
 				relay += fromProgram(strings.Replace(wire.GatewayAddr, ":", " ", 1))
@@ -122,6 +131,8 @@ func throughput(b *testing.B, r *rig) {
 			}
 			b.ReportMetric(float64(b.N)*transfer/1e6/channel.Seconds(), "channel-MB/s")
 			b.ReportMetric(float64(b.N)*transfer/1e6/brokered.Seconds(), "broker-MB/s")
+			b.ReportMetric(float64(b.N)*transfer/1e6/loopback.Seconds(), "guest-TCP-MB/s")
+			b.ReportMetric(100*(channel+loopback).Seconds()/brokered.Seconds(), "%floor")
 			b.ReportMetric(100*channel.Seconds()/brokered.Seconds(), "%channel")
 			b.ReportMetric(100*relay.Seconds()/brokered.Seconds(), "%relay")
 		})

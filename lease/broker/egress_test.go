@@ -12,6 +12,7 @@ import (
 	"net/http"
 	"net/netip"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -371,5 +372,41 @@ func TestAServerThatAnswersEarlyStillGetsTheWholeRequest(t *testing.T) {
 	_, _ = io.WriteString(conn, "4\r\nlast\r\n0\r\n\r\n")
 	if got, err := io.ReadAll(response.Body); string(got) != "firstlast" || err != nil {
 		t.Errorf("the server heard %q, %v", got, err)
+	}
+}
+
+func TestAnUploadArrivesWholeAfterItsServerHasFinishedSending(t *testing.T) {
+	const size = 500_000
+	r := newRig(t)
+	// Small buffers leave most of the upload waiting in the broker when the guest is done with it.
+	small := func(_, _ string, socket syscall.RawConn) error {
+		return socket.Control(func(fd uintptr) {
+			_ = syscall.SetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_SNDBUF, 32<<10)
+			_ = syscall.SetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_RCVBUF, 32<<10)
+		})
+	}
+	r.configure(func(c *broker.Config) { c.Dialer = &net.Dialer{Control: small} })
+	listener, err := (&net.ListenConfig{Control: small}).Listen(t.Context(), "tcp", "127.0.0.1:0")
+	r.must(err)
+	defer listener.Close()
+	r.allow(policy.Rule{Host: "quiet.test", Address: listener.Addr().String()})
+	accepted := make(chan net.Conn, 1)
+	go func() {
+		if conn, err := listener.Accept(); err == nil {
+			_, _ = io.WriteString(conn, record)
+			_ = conn.(*net.TCPConn).CloseWrite()
+			accepted <- conn
+		}
+	}()
+	hello := clientHello("quiet.test")
+	r.must(r.Guest.Files("0").WriteFile(t.Context(), "/hello", 0o644, strings.NewReader(hello)))
+	r.shell(fmt.Sprintf(`nc quiet.test 443 -e sh -c 'cat /hello; cat >/dev/null; dd if=/dev/zero bs=%d count=1 status=none'`, size))
+	r.eventually("the agent has closed its socket", func() bool {
+		return strings.Contains(r.shell("cat /proc/net/sockstat"), "sockets: used 2\n")
+	})
+	conn := <-accepted
+	defer conn.Close()
+	if n, err := io.Copy(io.Discard, conn); n != int64(len(hello)+size) || err != nil {
+		t.Errorf("%d of %d bytes arrived: %v", n, len(hello)+size, err)
 	}
 }

@@ -15,8 +15,9 @@ const (
 	// NonceSize is the length of the nonce that Connect takes.
 	NonceSize = 16
 	// maxStale is more than a guest can have queued for a host that went away.
-	maxStale       = 64 << 20
-	readBufferSize = 32 << 10
+	maxStale = 64 << 20
+	// readBufferSize is small, since whatever of a large frame passes through the buffer is copied twice.
+	readBufferSize = 4 << 10
 )
 
 // Connect starts the host's side of a session. The caller bounds it by closing
