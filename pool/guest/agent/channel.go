@@ -1,13 +1,11 @@
 package agent
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"time"
 
@@ -75,7 +73,7 @@ func serveSerial(handle func(*wire.Session)) error {
 	if err != nil {
 		return err
 	}
-	line := wire.NewLine(lasting{&serialPort{File: port}})
+	line := wire.NewLine(lasting{port})
 	for {
 		switch session, err := line.Accept(); {
 		case err == nil:
@@ -87,25 +85,6 @@ func serveSerial(handle func(*wire.Session)) error {
 			return err
 		}
 	}
-}
-
-// serialPort reads many of the device's buffers in one call, where read(2) gives one page at most.
-type serialPort struct {
-	*os.File
-	pages [][]byte
-}
-
-func (s *serialPort) Read(p []byte) (n int, err error) {
-	s.pages = slices.AppendSeq(s.pages[:0], slices.Chunk(p, os.Getpagesize()))
-	defer clear(s.pages)
-	waited := whenReadable(s.File, func(fd int) error {
-		n, err = unix.Readv(fd, s.pages)
-		return err
-	})
-	if err = cmp.Or(waited, err); err == nil && n == 0 {
-		err = io.EOF
-	}
-	return max(n, 0), err
 }
 
 // lasting is a channel that outlives its sessions.
