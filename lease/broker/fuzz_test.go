@@ -62,6 +62,7 @@ func FuzzAHelloThatPassesNamesItsHostToTheServer(f *testing.F) {
 }
 
 func wildcard(f *testing.F) policy.Policy {
+	f.Helper()
 	p, err := policy.New([]policy.Rule{{Host: "*.a.test"}, {Host: "no.a.test", Deny: true}})
 	if err != nil {
 		f.Fatal(err)
