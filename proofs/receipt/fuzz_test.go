@@ -35,15 +35,15 @@ func wantOnly(t *testing.T, signed *receipt.Signed, file []byte) {
 
 func FuzzNoFileVerifiesButWhatWasSigned(f *testing.F) {
 	signed := genuine()
-	f.Add(signed.Envelope)
-	f.Add([]byte("\ufeff[" + string(signed.Envelope) + "]\r\nnull"))
+	f.Add(signed.Envelope.Text())
+	f.Add([]byte("\ufeff[" + string(signed.Envelope.Text()) + "]\r\nnull"))
 	f.Fuzz(func(t *testing.T, file []byte) { wantOnly(t, signed, file) })
 }
 
 func FuzzNoPayloadVerifiesButWhatWasSigned(f *testing.F) {
 	signed := genuine()
 	var envelope dsse.Envelope
-	_ = json.Unmarshal(signed.Envelope, &envelope)
+	_ = json.Unmarshal(signed.Envelope.Text(), &envelope)
 	payload := must(envelope.DecodeB64Payload())
 	f.Add(payload)
 	f.Add(bytes.Replace(payload, []byte(`"isolation"`), []byte(`"\u001b[2J"`), 1))
