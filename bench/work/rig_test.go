@@ -5,6 +5,7 @@ import (
 	"flag"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -153,10 +154,11 @@ type way struct {
 func race(rounds int, tidy func(), ways []way) []time.Duration {
 	times := make([][]time.Duration, len(ways))
 	for range rounds + 1 {
-		for i, w := range ways {
+		// In a fixed order, a way that follows another on the same guest would always find the caches warm.
+		for _, i := range rand.Perm(len(ways)) {
 			tidy()
 			began := time.Now()
-			w.do()
+			ways[i].do()
 			times[i] = append(times[i], time.Since(began))
 		}
 	}
