@@ -13,8 +13,8 @@ import (
 const (
 	// syncEvery bounds what a power cut can lose.
 	syncEvery = time.Second
-	// foldAfter is the number of changes, some 16 MiB of log at most, after which the log is folded into the file.
-	foldAfter = 1000
+	// foldAfter is the number of changes, some 16 MiB of log, after which the log is folded into the file.
+	foldAfter = 600
 
 	begin, commit, rollback = "BEGIN IMMEDIATE", "COMMIT", "ROLLBACK"
 )
