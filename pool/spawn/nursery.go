@@ -79,6 +79,9 @@ func (n *Nursery) writeHelper(requests, answers, exits int) (finish func() error
 	goTo := func() Ref { return s.add(jump, "", 0, nil) }
 
 	s.dropHandlers()
+	// Children would otherwise get the timer slack of whichever thread made the helper.
+	const kernelsSlack = 50_000
+	s.Try(unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, kernelsSlack)
 	unshare := s.Try(unix.SYS_UNSHARE, unix.CLONE_NEWPID)
 	// On gVisor a signalfd hears only the process that made it.
 	signalfd := s.Try(unix.SYS_SIGNALFD4, ^uintptr(0), Pointer(s, new(uint64(1<<(unix.SIGCHLD-1)))), 8, unix.SFD_CLOEXEC|unix.SFD_NONBLOCK)

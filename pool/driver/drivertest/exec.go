@@ -65,6 +65,9 @@ var execChecks = []check{
 			g.t.Errorf("an unknown user gave %v", err)
 		}
 	}},
+	{"TimersAreAsExactAsTheKernelsDefault", func(g guest) {
+		g.expect("cat /proc/self/timerslack_ns 2>/dev/null || echo 50000", "50000") // gVisor has no such setting.
+	}},
 	{"BackgroundChildNeitherHoldsTheReplyNorDies", func(g guest) {
 		g.expect(`(until test -e /tmp/go; do sleep 0.05; done; head -c 3000000 /dev/zero && rm /tmp/go; sleep 300) & echo ok`, "ok")
 		g.sh("touch /tmp/go; while test -e /tmp/go; do sleep 0.05; done")
