@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"os"
 	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -24,6 +25,9 @@ type strays struct {
 
 const (
 	strayRing = 4096
+	// strayPause keeps a program that retries in a loop below the host's limit on
+	// connections, past which the whole channel waits. A full ring drops attempts instead.
+	strayPause = time.Millisecond
 	// A record is the ring's header, the network namespace's cookie, an IPv6 or mapped address, and a port.
 	strayHeader, strayBody = unix.BPF_RINGBUF_HDR_SZ, 32
 )
@@ -131,6 +135,7 @@ func (c *cell) reportStrays(log *strays) {
 		if stream, err := c.session.Load().Open(&wire.Egress{Addr: to.String()}); err == nil {
 			_ = stream.Close()
 		}
+		time.Sleep(strayPause)
 	}
 }
 
