@@ -195,10 +195,11 @@ func (s *Sizer) peak(now time.Time, leased int) int {
 // Target records how many instances are leased, and says how many to have.
 func (s *Sizer) Target(now time.Time, limits Limits, leased int) Target {
 	s.limits = limits
-	m := s.Measured(now)
-	// By Little's law. It leads the peak while load rises.
-	expected := int(m.Rate * m.Hold.Seconds())
-	t := Target{inUse: s.peak(now, max(leased, expected)), burst: s.burst(now), limits: limits}
+	m, burst := s.Measured(now), s.burst(now)
+	// By Little's law. It leads the peak while load rises. A hold that has just grown meets
+	// a rate from a shorter window, so their product is bounded by the acquires that really came.
+	expected := min(int(m.Rate*m.Hold.Seconds()), len(s.history))
+	t := Target{inUse: s.peak(now, max(leased, expected)), burst: burst, limits: limits}
 	t.Spare = min(max(t.burst, limits.Min), limits.Max)
 	t.Total = min(t.inUse+t.Spare, limits.Max)
 	return t

@@ -68,6 +68,15 @@ func TestTheTargetRisesAtOnceAndFallsLate(t *testing.T) {
 	}
 }
 
+func TestTheFirstLongLeaseDoesNotFillThePool(t *testing.T) {
+	s, hold := sizerWith(time.Millisecond), 2*time.Minute
+	s.Arrived(start, true)
+	s.Held(hold)
+	if target := s.Target(start.Add(hold), limits, 0); target.Total > 1 {
+		t.Errorf("one lease left a target of %d", target.Total)
+	}
+}
+
 func TestErlangCMatchesItsClosedForm(t *testing.T) {
 	// For two servers it is a²/(2+a).
 	if got := mustWait(2, 1.5); math.Abs(got-2.25/3.5) > 1e-12 {
