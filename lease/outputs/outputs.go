@@ -17,8 +17,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/jonboulle/clockwork"
-
 	"github.com/warmpool/warmpool/pool/guest"
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
@@ -61,20 +59,11 @@ type Object struct {
 	Digest string
 }
 
-// Collector copies from one guest, in which nothing runs any more.
-type Collector struct {
-	Guest *guest.Conn
-	Store Store
-	Clock clockwork.Clock
-}
-
-// Collect stores what the guest has at path as the object name, unless it is above maxBytes.
-func (c Collector) Collect(ctx context.Context, path, name string, maxBytes int64) (Object, error) {
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	stall := c.Clock.AfterFunc(Stall, func() { cancel(ErrStalled) })
-	defer stall.Stop()
-	tree, err := c.Guest.Files("0").Read(ctx, path, true)
+// Collect stores what the guest has at path as the object name, unless it is above maxBytes. Nothing may run in the guest.
+func Collect(ctx context.Context, conn *guest.Conn, path string, store Store, name string, maxBytes int64) (Object, error) {
+	ctx, moved, stop := untilStalled(ctx)
+	defer stop()
+	tree, err := conn.Files("0").Read(ctx, path, true)
 	if err != nil {
 		return Object{}, err
 	}
@@ -102,13 +91,23 @@ func (c Collector) Collect(ctx context.Context, path, name string, maxBytes int6
 	}
 
 	hash := sha256.New()
-	counted := &limited{left: maxBytes, moved: func() { stall.Reset(Stall) }}
-	err = put(ctx, c.Store, name, size, func(w io.Writer) error {
+	counted := &limited{left: maxBytes, moved: moved}
+	err = put(ctx, store, name, size, func(w io.Writer) error {
 		counted.to = io.MultiWriter(hash, w)
 		return write(counted)
 	})
 	object.Size, object.Digest = maxBytes-counted.left, fmt.Sprintf("sha256:%x", hash.Sum(nil))
 	return object, err
+}
+
+// untilStalled returns a context that ends once moved has not been called for Stall.
+func untilStalled(parent context.Context) (ctx context.Context, moved, stop func()) {
+	ctx, cancel := context.WithCancelCause(parent)
+	timer := time.AfterFunc(Stall, func() { cancel(ErrStalled) })
+	return ctx, func() { timer.Reset(Stall) }, func() {
+		timer.Stop()
+		cancel(nil)
+	}
 }
 
 // put stores what write writes. It ends with ctx even where the store cannot, as on a hung mount.

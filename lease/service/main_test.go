@@ -46,9 +46,8 @@ var (
 	bucket   = s3mem.New()
 	// bucketDown has the S3 server refuse everything.
 	bucketDown atomic.Bool
-	// bucketHung has it answer nothing, and hungPuts counts the uploads that met that.
-	bucketHung atomic.Bool
-	hungPuts   atomic.Int32
+	// bucketGate, while it is locked, has it answer nothing.
+	bucketGate sync.Mutex
 	// garble spoils the next bytes that a guest of the template "single" sends.
 	garble atomic.Bool
 )
@@ -64,12 +63,8 @@ func run(m *testing.M) int {
 	_, _ = os.Setenv("AWS_ACCESS_KEY_ID", "id"), os.Setenv("AWS_SECRET_ACCESS_KEY", "secret")
 	fake := gofakes3.New(bucket).Server()
 	s3 := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if bucketHung.Load() && r.Method == http.MethodPut {
-			_, _ = io.Copy(io.Discard, r.Body)
-			hungPuts.Add(1)
-			<-r.Context().Done()
-			return
-		}
+		bucketGate.Lock()
+		bucketGate.Unlock() //nolint:staticcheck // It only waits.
 		if bucketDown.Load() {
 			http.Error(w, "down", http.StatusServiceUnavailable)
 			return

@@ -110,7 +110,6 @@ func (l *Live) collectRound(ctx context.Context) (settled bool) {
 	if slices.ContainsFunc(lease.GetOutputs(), (*api.Output).Pending) {
 		obstacle = l.stopProcesses(ctx)
 	}
-	collector := outputs.Collector{Guest: l.instance.Guest, Store: s.config.Outputs, Clock: s.clock}
 	settled = true
 	for i, output := range lease.GetOutputs() {
 		if !output.Pending() {
@@ -118,7 +117,7 @@ func (l *Live) collectRound(ctx context.Context) (settled bool) {
 		}
 		name, object, err := outputFolder(lease)+"/"+strconv.Itoa(i), outputs.Object{}, obstacle
 		if err == nil {
-			object, err = collector.Collect(ctx, output.GetPath(), name, room)
+			object, err = outputs.Collect(ctx, l.instance.Guest, output.GetPath(), s.config.Outputs, name, room)
 		}
 		if errors.Is(err, outputs.ErrStore) && errors.Is(err, outputs.ErrStalled) {
 			obstacle = err

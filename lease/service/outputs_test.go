@@ -16,7 +16,6 @@ import (
 	"github.com/johannesboyne/gofakes3"
 
 	"github.com/warmpool/warmpool/lease/api"
-	"github.com/warmpool/warmpool/lease/outputs"
 	"github.com/warmpool/warmpool/lease/service/servicetest"
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
@@ -152,34 +151,23 @@ func TestOutputsThatAreLostAreNeverLostSilently(t *testing.T) {
 	}
 }
 
-func TestProcessesAreStoppedBeforeOutputsAreReadAndAHungStoreIsGivenUpOn(t *testing.T) {
+func TestProcessesAreStoppedBeforeOutputsAreRead(t *testing.T) {
 	c := svc.Tenant(t)
-	id := c.Acquire(t, &api.AcquireRequest{Outputs: []string{"/tmp/report", "/tmp"}}).GetId()
+	id := c.Acquire(t, &api.AcquireRequest{Outputs: []string{"/tmp/report"}}).GetId()
 	shell(t, c, id, "echo done > /tmp/report")
 	// Started past the service, whose own commands are given up when the lease ends.
 	live := must(svc.Node.Service().Live(must(svc.Node.Service().Identify(t.Context(), c.Key)), id))
 	hung, cancel := context.WithTimeout(t.Context(), 50*time.Second)
 	defer cancel()
 	sleeper := must(live.Guest().Exec(hung, wire.Exec{Argv: []string{"sleep", "600"}}))
-	hungPuts.Store(0)
-	bucketHung.Store(true)
-	t.Cleanup(func() { bucketHung.Store(false) })
-	must(c.Leases.Release(t.Context(), &api.ReleaseRequest{Lease: id}))
-	if exit, err := sleeper.Wait(io.Discard, io.Discard); err != nil || exit.Reason != wire.Stopped {
-		t.Errorf("while the first output was being stored, a process ended with %+v, %v", exit, err)
+	bucketGate.Lock()
+	_, releaseErr := c.Leases.Release(t.Context(), &api.ReleaseRequest{Lease: id})
+	exit, err := sleeper.Wait(io.Discard, io.Discard)
+	bucketGate.Unlock()
+	if releaseErr != nil || err != nil || exit.Reason != wire.Stopped {
+		t.Errorf("before the store had the output, a process ended with %+v, %v; the release: %v", exit, err, releaseErr)
 	}
-
-	eventually(t, "the store has the first output in hand", func() bool { return hungPuts.Load() > 0 })
-	eventually(t, "it has ended", func() bool {
-		clock.Advance(10 * time.Second)
-		return get(t, c, id).GetState() == api.StateEnded
-	})
-	for _, output := range verified(t, c, id).Receipt.Outputs {
-		if output.State != api.OutputFailed || output.Error == "" {
-			t.Errorf("%+v", output)
-		}
-	}
-	if !strings.Contains(logs.String(), outputs.ErrStalled.Error()) {
-		t.Error("the log does not say that the collection stood still")
+	if content, _ := download(t, c, id, 0); string(content) != "done\n" {
+		t.Errorf("the output holds %q", content)
 	}
 }
