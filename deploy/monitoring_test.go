@@ -141,19 +141,24 @@ func TestARealPoolUnderLoad(t *testing.T) {
 	})
 
 	t.Run("the manual and the rules name the metrics that exist", func(t *testing.T) {
-		var documented []string
-		for _, row := range regexp.MustCompile("(?m)^\\| `(warmpool_\\w+)`").FindAllStringSubmatch(string(must(os.ReadFile("../docs/monitoring.md"))), -1) {
-			documented = append(documented, row[1])
-		}
+		documented := metricsIn("../docs/monitoring.md")
 		if slices.Sort(documented); !slices.Equal(documented, slices.Sorted(slices.Values(registry.names))) {
 			t.Errorf("docs/monitoring.md has %q, and the service %q", documented, slices.Sorted(slices.Values(registry.names)))
 		}
 		for _, used := range regexp.MustCompile(`[^:](warmpool_\w+)`).FindAllStringSubmatch(string(must(os.ReadFile("prometheus/rules.yml"))), -1) {
-			if !slices.Contains(registry.names, strings.TrimSuffix(used[1], "_bucket")) {
+			if !slices.Contains(append(metricsIn("../docs/cluster.md"), documented...), strings.TrimSuffix(used[1], "_bucket")) {
 				t.Errorf("a rule uses %s", used[1])
 			}
 		}
 	})
+}
+
+// metricsIn lists the metrics in a page's tables.
+func metricsIn(page string) (names []string) {
+	for _, row := range regexp.MustCompile("(?m)^\\| `(warmpool_\\w+)`").FindAllStringSubmatch(string(must(os.ReadFile(page))), -1) {
+		names = append(names, row[1])
+	}
+	return names
 }
 
 // listing is a registry that knows the names of its metrics, even of those that have no series yet.

@@ -38,6 +38,7 @@ func TestThreeServicesOnOneRedisAreOnePool(t *testing.T) {
 		t.Fatalf("three leases through one node ran on %v", leases)
 	}
 	wantAll(t, ash.ok(t, "status"), "ash", "birch", "cedar")
+	wantAll(t, fetchAs(t, "", http.MethodGet, ash.url+"/metrics"), "warmpool_store_reachable", "warmpool_unsent_records")
 	var doomed string
 	for _, n := range reported[api.GetStatusResponse](t, ash.user, "status").Nodes {
 		if n.Name == "cedar" {
