@@ -69,10 +69,13 @@ func recordOf[Text string | []byte](fields map[string]Text) (Record, error) {
 	if len(fields["resume"]) > 0 {
 		record.Resume = []byte(fields["resume"])
 	}
+	if len(fields["receipt"]) > 0 {
+		record.Receipt = []byte(fields["receipt"])
+	}
 	seen, _ := strconv.ParseInt(string(fields["seen"]), 10, 64)
 	record.SeenAt = time.Unix(0, seen)
 	if retain, err := strconv.ParseInt(string(fields["retain"]), 10, 64); err == nil {
-		record.Receipt, record.RetainUntil = []byte(fields["receipt"]), time.Unix(0, retain)
+		record.RetainUntil = time.Unix(0, retain)
 	}
 	return record, proto.Unmarshal([]byte(fields["lease"]), record.Lease)
 }

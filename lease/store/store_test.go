@@ -85,6 +85,7 @@ func suite(t *testing.T, open func(testing.TB) store.Store) {
 	for name, test := range map[string]func(*testing.T, store.Store){
 		"AnIdempotencyKeyIsTakenOncePerTenant":               anIdempotencyKeyIsTakenOncePerTenant,
 		"AnEndedLeaseIsBilledOnceAndNeverChanges":            anEndedLeaseIsBilledOnceAndNeverChanges,
+		"ALeaseThatEndedWithoutAReceiptReadsBackWithNone":    aLeaseThatEndedWithoutAReceiptReadsBackWithNone,
 		"ListingsFilterAndPage":                              listingsFilterAndPage,
 		"RecordsAreBoundedByAgeAndBytesAndUsageOutlivesThem": recordsAreBoundedByAgeAndBytesAndUsageOutlivesThem,
 		"TheAuditLogPagesWithoutGapsOrRepeats":               theAuditLogPagesWithoutGapsOrRepeats,
@@ -134,6 +135,16 @@ func anEndedLeaseIsBilledOnceAndNeverChanges(t *testing.T, s store.Store) {
 	}
 	if usage := must(s.Usage(t.Context(), "a", "", "")); len(usage) != 1 || usage[0].GetLeases() != 1 || usage[0].GetLeaseSeconds() != 90 {
 		t.Errorf("usage: %v", usage)
+	}
+}
+
+func aLeaseThatEndedWithoutAReceiptReadsBackWithNone(t *testing.T, s store.Store) {
+	check(t, s.Create(t.Context(), active(1, "a"), nil))
+	last := ended(active(1, "a"), time.Minute, time.Hour)
+	last.Receipt = nil
+	check(t, s.Update(t.Context(), last, nil))
+	if got := must(s.Get(t.Context(), last.Lease.GetId())); got.Receipt != nil || !got.RetainUntil.Equal(last.RetainUntil) {
+		t.Errorf("its receipt is %#v, kept until %s", got.Receipt, got.RetainUntil)
 	}
 }
 
