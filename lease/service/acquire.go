@@ -93,7 +93,7 @@ func (a *acquisition) run(ctx context.Context) (lease *api.Lease, repeated bool,
 
 // runAlone lets the record's own write find a repeat where an instance is ready, which saves a look-up.
 func (a *acquisition) runAlone(ctx context.Context) (lease *api.Lease, repeated bool, err error) {
-	if offer, _ := a.Offer(a.demand); offer.Ready > 0 {
+	if offer, _ := a.Offer(a.demand); offer.Ready > 0 && !a.latelyRefused() {
 		if lease, err = a.allocate(ctx); err == nil || ctx.Err() != nil {
 			return lease, false, err
 		}
@@ -110,6 +110,22 @@ func (a *acquisition) runAlone(ctx context.Context) (lease *api.Lease, repeated 
 		lease, err = a.allocate(ctx)
 	}
 	return lease, false, err
+}
+
+// refusedFor is how long a tenant that the store refused, or that repeated a key, is checked before
+// it may claim an instance. The pool grows for each claim, even one that is handed back.
+const refusedFor = 5 * time.Second
+
+func (a *acquisition) latelyRefused() bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return time.Since(a.refusedAt[a.who.tenant]) < refusedFor
+}
+
+func (a *acquisition) noteRefusal() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.refusedAt[a.who.tenant] = time.Now()
 }
 
 var errStillWaiting = api.Retryf(api.ReasonPoolExhausted, time.Second,

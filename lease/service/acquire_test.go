@@ -243,3 +243,27 @@ func TestARepeatCostsNeitherAnInstanceNorItsTenantsRate(t *testing.T) {
 	_, err := c.Leases.Acquire(t.Context(), &api.AcquireRequest{})
 	wantReason(t, err, api.ReasonRateLimited)
 }
+
+func TestAStreamOfRepeatsIsNoDemandOnThePool(t *testing.T) {
+	claims := func() (sum float64) {
+		for _, family := range must(registry.Gather()) {
+			if family.GetName() == "warmpool_claims_total" {
+				for _, metric := range family.GetMetric() {
+					sum += metric.GetCounter().GetValue()
+				}
+			}
+		}
+		return sum
+	}
+	const repeats = 20
+	c, request := svc.Tenant(t), &api.AcquireRequest{IdempotencyKey: "job"}
+	c.Acquire(t, request)
+	eventually(t, "an instance is ready", func() bool { return statusOf(t, "default").GetReady() > 0 })
+	before := claims()
+	for range repeats {
+		c.Acquire(t, request)
+	}
+	if got := claims() - before; before == 0 || got > repeats/2 {
+		t.Errorf("%d repeats made %v claims, after %v", repeats, got, before)
+	}
+}

@@ -114,18 +114,12 @@ func (s *Service) Offers() map[string]pool.Offer {
 	return offers
 }
 
-// refusedFor is how long a tenant that the store refused is checked before it may claim an instance.
-const refusedFor = 5 * time.Second
-
 // runShared makes one round trip to the store where an instance is ready: it
 // claims that, and hands it back untouched if the record is refused. An acquire
 // that would wait, or is likely to be refused, asks first.
 func (a *acquisition) runShared(ctx context.Context) (lease *api.Lease, repeated bool, err error) {
-	a.mu.Lock()
-	refused := a.refusedAt[a.who.tenant]
-	a.mu.Unlock()
 	key, quota := a.request.GetIdempotencyKey(), a.config.Tenants.Quota(a.who.tenant)
-	if offer, _ := a.Offer(a.demand); (offer.Ready == 0 || time.Since(refused) < refusedFor) && (key != "" || quota != store.Quota{}) {
+	if offer, _ := a.Offer(a.demand); (offer.Ready == 0 || a.latelyRefused()) && (key != "" || quota != store.Quota{}) {
 		err = a.config.Cluster.Records().Admits(ctx, a.who.tenant, key, quota)
 	}
 	if err == nil {
@@ -134,9 +128,7 @@ func (a *acquisition) runShared(ctx context.Context) (lease *api.Lease, repeated
 		}
 	}
 	if refusal := a.config.Tenants.Refusal(a.who.tenant, err); refusal != nil {
-		a.mu.Lock()
-		defer a.mu.Unlock()
-		a.refusedAt[a.who.tenant] = time.Now()
+		a.noteRefusal()
 		return nil, false, refusal
 	}
 	if errors.Is(err, store.ErrUnreachable) {

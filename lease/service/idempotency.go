@@ -68,7 +68,9 @@ func (a *acquisition) earlier(ctx context.Context) (*api.Lease, error) {
 		return nil, nil
 	case err != nil:
 		return nil, err
-	case !hmac.Equal(record.RequestMAC, a.requestMAC):
+	}
+	a.noteRefusal()
+	if !hmac.Equal(record.RequestMAC, a.requestMAC) {
 		return nil, api.Errorf(api.ReasonIdempotencyConflict,
 			"idempotency key %q was used for lease %s with other parameters: repeat those, or use a new key", key, record.Lease.GetId())
 	}

@@ -120,7 +120,7 @@ type Service struct {
 	leases map[string]*Live
 	// acquiring holds the idempotency keys of acquires in flight, each with a channel that their end closes.
 	acquiring map[tenantKey]chan struct{}
-	// refusedAt is when a shared store last refused each tenant a lease.
+	// refusedAt is when the store last refused each tenant a lease, or had one for its key.
 	refusedAt map[string]time.Time
 	// lastStamp keeps IDs in order when the clock stands still.
 	lastStamp int64
