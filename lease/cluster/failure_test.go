@@ -121,6 +121,7 @@ func TestAnOutageOfRedisEndsNoLeaseAndWhatItLostIsPutBack(t *testing.T) {
 	user := a.Tenant(t)
 	id := acquire(t, user, &api.AcquireRequest{Template: "b"}).GetId()
 	s.redis.Kill()
+	a.sees(t, "b", api.NodeCutOff)
 	eventually(t, "lost_after has passed twice", func() bool { return time.Since(a.nodes(t)["b"].GetHeardAt().AsTime()) > 2*s.lostAfter })
 	shell(t, a.library(t, user.Key).Lease(id), "true")
 	check(t, s.redis.Restart())

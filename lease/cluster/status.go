@@ -15,9 +15,6 @@ import (
 
 // AddStatus implements service.Cluster. The operator gets each node's own word, and a tenant the sum of their offers.
 func (c *Cluster) AddStatus(ctx context.Context, status *api.GetStatusResponse) {
-	if errandOf(ctx) != "" {
-		return
-	}
 	peers := *c.peers.Load()
 	if !status.GetOperator() {
 		for _, p := range peers {
@@ -37,6 +34,10 @@ func (c *Cluster) AddStatus(ctx context.Context, status *api.GetStatusResponse) 
 		own.State = api.NodeCutOff
 	}
 	status.Nodes = append(status.Nodes, own)
+	if errandOf(ctx) != "" {
+		own.Templates = nil // The node that asked has them in the same answer.
+		return
+	}
 	ctx, cancel := context.WithTimeout(context.WithValue(ctx, errandKey{}, errandPinned), linkHang)
 	defer cancel()
 	var asking sync.WaitGroup
@@ -51,6 +52,10 @@ func (c *Cluster) AddStatus(ctx context.Context, status *api.GetStatusResponse) 
 				theirs, err := p.operator.GetStatus(ctx, &api.GetStatusRequest{})
 				if node.Templates = theirs.GetTemplates(); err != nil {
 					node.Error = err.Error()
+				}
+				// Without Redis this node hears no heartbeats, so the state that it has is old.
+				if said := theirs.GetNodes(); own.GetState() == api.NodeCutOff && len(said) == 1 {
+					node.State = said[0].GetState()
 				}
 			})
 		}
