@@ -62,7 +62,7 @@ func TestANodeCutOffFromRedisAdmitsNothingAndItsReceiptsArriveLater(t *testing.T
 
 	acquired, err := b.Leases.Acquire(ctx, &api.AcquireRequest{})
 	refused(t, api.ReasonUnavailable, acquired, err)
-	renewed, err := a.Leases.Renew(ctx, &api.RenewRequest{Lease: expiring})
+	renewed, err := a.Leases.Renew(ctx, &api.RenewRequest{Lease: kept})
 	refused(t, api.ReasonUnavailable, renewed, err)
 	acquired, err = user.Leases.Acquire(ctx, &api.AcquireRequest{})
 	refused(t, api.ReasonQuotaExceeded, acquired, err)
