@@ -36,12 +36,22 @@ func TestAWaitingAcquireMovesToTheNodeThatFreesAnInstance(t *testing.T) {
 	}
 	third := make(chan *api.Lease)
 	go func() { third <- atOnce(t, 1, &api.AcquireRequest{Wait: patient}, a.Key, a)[0] }()
-	eventually(t, "the third waits on a", func() bool { return a.nodes(t)["a"].GetTemplates()[1].GetWaiting() == 1 })
-	must(a.Leases.Release(t.Context(), &api.ReleaseRequest{Lease: there.GetId()}))
-	if got := (<-third).GetNode(); got != b.id {
+	// It waits on b if a has not yet heard that b's instance is taken.
+	var other *api.Lease
+	eventually(t, "the third waits", func() bool {
+		for name, elsewhere := range map[string]*api.Lease{"a": there, "b": here} {
+			if a.nodes(t)[name].GetTemplates()[1].GetWaiting() == 1 {
+				other = elsewhere
+			}
+		}
+		return other != nil
+	})
+	must(a.Leases.Release(t.Context(), &api.ReleaseRequest{Lease: other.GetId()}))
+	if got := (<-third).GetNode(); got != other.GetNode() {
 		t.Errorf("the third is on %q", got)
 	}
 
+	must(a.Leases.Release(t.Context(), &api.ReleaseRequest{Lease: there.GetId()}))
 	check(t, b.Node.Close(context.Background()))
 	if nodes := a.nodes(t); len(nodes) != 1 {
 		t.Errorf("after b has left: %v", nodes)
