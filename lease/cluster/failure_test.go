@@ -149,7 +149,7 @@ func TestAnOutageOfRedisEndsNoLeaseAndWhatItLostIsPutBack(t *testing.T) {
 
 func TestAStartThatFailsAfterJoiningSaysWhyAndLeavesThePool(t *testing.T) {
 	s := newSite(t)
-	_, err := servicetest.New(func(c *node.Config) { c.Cluster.Store, c.Broker.Issuer = s.redis.URL(), "no URL" })
+	_, err := servicetest.New(func(c *node.Config) { c.Cluster.Store, c.Broker.Issuer = redistest.Patient(s.redis.URL()), "no URL" })
 	if listed := s.redis.Do("hlen", "warmpool:{pool}:nodes"); err == nil || !strings.Contains(err.Error(), "issuer") || listed != "0" {
 		t.Errorf("%v, with %s nodes listed", err, listed)
 	}

@@ -69,7 +69,8 @@ func (s *site) add(name string, warm pool.Template, changes ...func(*node.Config
 	m := &member{store: redistest.NewProxy(s, s.redis.Addr()), link: redistest.NewProxy(s, listen)}
 	m.Service = servicetest.Start(s, func(c *node.Config) {
 		c.Cluster = cluster.Config{
-			Store: "redis://" + m.store.Addr, KeyFile: s.keyFile, Name: name, Listen: listen, Advertise: m.link.Addr, LostAfter: s.lostAfter,
+			Store: redistest.Patient("redis://" + m.store.Addr), KeyFile: s.keyFile, Name: name,
+			Listen: listen, Advertise: m.link.Addr, LostAfter: s.lostAfter,
 		}
 		c.Host.Memory = 1 << 40
 		c.Templates[0].Build.Driver, c.Templates[0].Pool = must(oci.New(s.Context(), oci.Container)), warm

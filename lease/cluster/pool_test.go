@@ -22,6 +22,7 @@ import (
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/node"
 	"github.com/warmpool/warmpool/lease/service/servicetest"
+	"github.com/warmpool/warmpool/lease/store/redistest"
 	"github.com/warmpool/warmpool/pool"
 )
 
@@ -303,7 +304,7 @@ func (p trio) outsiders(t *testing.T) {
 	check(t, os.WriteFile(wrong, []byte(rand.Text()+rand.Text()), 0o600))
 	check(t, os.WriteFile(short, []byte("hunter2"), 0o600))
 	for file, want := range map[string]string{wrong: "is not this pool's", short: "shorter than", "": "copy it from a node"} {
-		_, err := servicetest.New(func(c *node.Config) { c.Cluster.Store, c.Cluster.KeyFile = p.redis.URL(), file })
+		_, err := servicetest.New(func(c *node.Config) { c.Cluster.Store, c.Cluster.KeyFile = redistest.Patient(p.redis.URL()), file })
 		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("joining with %q: %v, want %q", file, err, want)
 		}

@@ -24,7 +24,7 @@ import (
 const nodeA, nodeB = "0000000a", "0000000b"
 
 func configFor(tb testing.TB, url, node string) store.RedisConfig {
-	return store.RedisConfig{URL: url, Node: node, Outbox: tb.TempDir(), Logger: slog.New(slog.DiscardHandler)}
+	return store.RedisConfig{URL: redistest.Patient(url), Node: node, Outbox: tb.TempDir(), Logger: slog.New(slog.DiscardHandler)}
 }
 
 func join(tb testing.TB, config store.RedisConfig) *store.Redis {
@@ -223,7 +223,9 @@ func TestARenewalThatArrivesLateRevivesNothing(t *testing.T) {
 	t.Parallel()
 	ctx, server := t.Context(), redistest.Start(t)
 	proxy := redistest.NewProxy(t, server.Addr())
-	slow, record := join(t, configFor(t, "redis://"+proxy.Addr, nodeA)), active(1, "a")
+	config := configFor(t, "", nodeA)
+	config.URL = "redis://" + proxy.Addr // With the store's own timeouts.
+	slow, record := join(t, config), active(1, "a")
 	check(t, slow.Create(ctx, record, nil))
 	proxy.Set(redistest.Stalled)
 	want(t, "a stalled renewal", slow.Update(ctx, record, nil), store.ErrUnreachable)

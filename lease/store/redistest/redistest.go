@@ -31,6 +31,15 @@ func Eventually(tb testing.TB, what string, condition func() bool) {
 	}
 }
 
+// Patient adds timeouts that only a hang outlasts to a store's URL. A busy machine's fsync can outlast the store's own.
+func Patient(url string) string {
+	separator := "?"
+	if strings.Contains(url, "?") {
+		separator = "&"
+	}
+	return fmt.Sprintf("%s%sdial_timeout=%s&read_timeout=%[3]s", url, separator, patience)
+}
+
 // Address is one that a server can give up and take again: no outgoing connection is given its host or its port.
 func Address() string {
 	return fmt.Sprintf("127.%d.%d.%d:%d", 100+rand.IntN(100), rand.IntN(256), 1+rand.IntN(254), 12000+rand.IntN(8000))
