@@ -33,7 +33,8 @@ type trio struct {
 
 func TestThreeNodesAreOnePool(t *testing.T) {
 	s, warm := newSite(t), pool.Template{WarmMin: 1, WarmMax: 17}
-	p := trio{s, s.add("a", warm), s.add("b", warm), s.add("c", warm)}
+	// A refused claim may grow a pool, whose newest instance goes first. So that quotas knows which is next, "c" has one.
+	p := trio{s, s.add("a", warm), s.add("b", warm), s.add("c", warm, func(c *node.Config) { c.Templates[1].Pool = single })}
 	for _, step := range []struct {
 		name string
 		test func(*testing.T)
