@@ -40,7 +40,8 @@ func TestAWaitingAcquireMovesToTheNodeThatFreesAnInstance(t *testing.T) {
 	var other *api.Lease
 	eventually(t, "the third waits", func() bool {
 		for name, elsewhere := range map[string]*api.Lease{"a": there, "b": here} {
-			if a.nodes(t)[name].GetTemplates()[1].GetWaiting() == 1 {
+			// A node that answers late is shown without its templates.
+			if templates := a.nodes(t)[name].GetTemplates(); len(templates) == 2 && templates[1].GetWaiting() == 1 {
 				other = elsewhere
 			}
 		}
@@ -53,9 +54,7 @@ func TestAWaitingAcquireMovesToTheNodeThatFreesAnInstance(t *testing.T) {
 
 	must(a.Leases.Release(t.Context(), &api.ReleaseRequest{Lease: there.GetId()}))
 	check(t, b.Node.Close(context.Background()))
-	if nodes := a.nodes(t); len(nodes) != 1 {
-		t.Errorf("after b has left: %v", nodes)
-	}
+	eventually(t, "a has heard that b left", func() bool { return len(a.nodes(t)) == 1 })
 	check(t, must(verified(t, a.Client, a.Client, there.GetId())).Proofs.Err())
 }
 

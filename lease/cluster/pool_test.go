@@ -261,14 +261,16 @@ func (p trio) signatures(t *testing.T) {
 func (p trio) status(t *testing.T) {
 	user := p.a.Tenant(t)
 	id := acquire(t, user, &api.AcquireRequest{Template: "c", RunId: "listed"}).GetId()
-	nodes := p.a.nodes(t)
+	// A node that stalls is shown as cut off, or without its templates.
 	for _, name := range []string{"a", "b", "c"} {
-		if n := nodes[name]; n.GetState() != api.NodeServing || len(n.GetTemplates()) != 2 || n.GetSelf() != (name == "a") {
-			t.Errorf("%s: %v", name, n)
+		var n *api.NodeStatus
+		eventually(t, name+" serves two templates", func() bool {
+			n = p.a.nodes(t)[name]
+			return n.GetState() == api.NodeServing && len(n.GetTemplates()) == 2
+		})
+		if n.GetSelf() != (name == "a") || name == "c" && !strings.Contains(n.String(), id) {
+			t.Errorf("with %s on c, %s is %v", id, name, n)
 		}
-	}
-	if !strings.Contains(nodes["c"].String(), id) {
-		t.Errorf("c's instances lack %s", id)
 	}
 	if listed := must(p.b.Leases.ListLeases(t.Context(), &api.ListLeasesRequest{RunId: "listed"})).GetLeases(); len(listed) != 1 || listed[0].GetId() != id {
 		t.Errorf("b lists %v", listed)
