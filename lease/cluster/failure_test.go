@@ -60,7 +60,7 @@ func TestAWaitingAcquireMovesToTheNodeThatFreesAnInstance(t *testing.T) {
 
 func TestANodeCutOffFromRedisAdmitsNothingAndItsReceiptsArriveLater(t *testing.T) {
 	s := newSite(t)
-	s.lostAfter = 2 * time.Second
+	s.lostAfter = 6 * time.Second // Only pings keep b in the pool, so a stall of this length would lose it.
 	ctx, a, b := t.Context(), s.add("a", single), s.add("b", single)
 	user := a.As(must(a.Operator.CreateTenant(ctx, &api.CreateTenantRequest{Name: "one", MaxLeases: 1})).GetKey())
 	kept, released := acquire(t, b.Client, &api.AcquireRequest{Template: "b"}).GetId(), acquire(t, user, &api.AcquireRequest{Template: "b"}).GetId()
