@@ -51,6 +51,17 @@ func (c *campaign) now() time.Duration { return time.Since(c.began) }
 
 func (c *campaign) admin() client { return c.client(c.nodes[0], c.keys[adminTenant]) }
 
+// answer repeats a read that is refused as unavailable: with no fault injected, a stall still cuts a node off for a moment.
+func answer[Request, Response any](c *campaign, read func(context.Context, Request) (Response, error), request Request) Response {
+	var response Response
+	var err error
+	redistest.Eventually(c, "the pool answers", func() bool {
+		response, err = read(c.Context(), request)
+		return api.ReasonOf(err) != api.ReasonUnavailable
+	})
+	return must(response, err)
+}
+
 func TestThePoolKeepsItsPromisesUnderFaults(t *testing.T) {
 	c := &campaign{site: newSite(t), seed: *seed, began: time.Now(), promised: map[string]*promises{}}
 	c.awaitHealth()
@@ -58,6 +69,13 @@ func TestThePoolKeepsItsPromisesUnderFaults(t *testing.T) {
 	c.signer = must(receipt.ParsePublicKey(must(os.ReadFile(c.nodes[2].path("state/receipt.key.pub")))))
 	for tenant, limit := range map[string]uint32{openTenant: 0, cappedTenant: quota} {
 		c.keys[tenant] = must(c.admin().operator.CreateTenant(t.Context(), &api.CreateTenantRequest{Name: tenant, MaxLeases: limit})).GetKey()
+		// A node that is slow to take the announcement learns of the key from its next heartbeat.
+		for _, n := range c.nodes {
+			redistest.Eventually(c, n.name+" knows "+tenant, func() bool {
+				_, err := c.client(n, c.keys[tenant]).operator.GetStatus(t.Context(), &api.GetStatusRequest{})
+				return err == nil
+			})
+		}
 	}
 
 	ctx, stop := context.WithCancel(t.Context())
@@ -93,22 +111,20 @@ func (c *campaign) awaitHealth() {
 	}
 }
 
-func (c *campaign) allLeases() (all []*api.Lease, err error) {
+func (c *campaign) allLeases() (all []*api.Lease) {
 	for request := (&api.ListLeasesRequest{PageSize: 1000}); ; {
-		page, err := c.admin().leases.ListLeases(c.Context(), request)
+		page := answer(c, c.admin().leases.ListLeases, request)
 		if all, request.PageToken = append(all, page.GetLeases()...), page.GetNextPageToken(); request.GetPageToken() == "" {
-			return all, err
+			return all
 		}
 	}
 }
 
 // endEverything releases what clients abandoned or never heard of. A record that no node runs would never end.
-func (c *campaign) endEverything() (records []*api.Lease) {
-	var err error
+func (c *campaign) endEverything() []*api.Lease {
 	redistest.Eventually(c, "every lease has its receipt", func() bool {
-		records, err = c.allLeases()
-		done := err == nil
-		for _, lease := range records {
+		done := true
+		for _, lease := range c.allLeases() {
 			if lease.GetState() != api.StateEnded {
 				_, _ = c.admin().leases.Release(c.Context(), &api.ReleaseRequest{Lease: lease.GetId(), Wait: true})
 				done = false
@@ -121,7 +137,7 @@ func (c *campaign) endEverything() (records []*api.Lease) {
 		return done
 	})
 	c.awaitHealth()
-	return must(c.allLeases())
+	return c.allLeases()
 }
 
 // checkRecords holds the records to what was acknowledged, and tells the history when each lease can have ended.
@@ -157,7 +173,7 @@ func (c *campaign) checkRecords(records []*api.Lease) {
 	}
 
 	billed := 0
-	for _, usage := range must(c.admin().operator.GetUsage(c.Context(), &api.GetUsageRequest{})).GetUsage() {
+	for _, usage := range answer(c, c.admin().operator.GetUsage, &api.GetUsageRequest{}).GetUsage() {
 		billed += int(usage.GetLeases())
 	}
 	if billed != len(records) {
@@ -186,7 +202,7 @@ func (c *campaign) readAudit() {
 	c.losses = map[string]time.Duration{}
 	audited := map[string]bool{}
 	for request := (&api.ListAuditRequest{PageSize: 1000}); ; {
-		page := must(c.admin().operator.ListAudit(c.Context(), request))
+		page := answer(c, c.admin().operator.ListAudit, request)
 		for _, e := range page.GetEvents() {
 			if audited[e.GetAction()+" "+e.GetLease()] = true; e.GetAction() == "lease.lost" {
 				c.losses[e.GetLease()] = e.GetTime().AsTime().Sub(c.began)
