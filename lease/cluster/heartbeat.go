@@ -132,12 +132,14 @@ func (c *Cluster) ping(ctx context.Context, p *peer) bool {
 
 func (c *Cluster) judge(ctx context.Context, p *peer, m store.Member, fit bool) error {
 	if !m.Lost {
+		// Silence counts up to the ping, since this node may itself stand still during it.
+		asked := time.Now()
 		answered := c.ping(ctx, p)
 		p.mu.Lock()
 		if p.mute = !answered; !p.mute {
 			p.answered = time.Now()
 		}
-		silent := min(m.Silent, time.Since(p.answered))
+		silent := min(m.Silent, asked.Sub(p.answered))
 		p.mu.Unlock()
 		if silent < c.config.LostAfter || !fit {
 			return nil
