@@ -101,7 +101,7 @@ func (c *campaign) killVMM(random *rand.Rand) bool {
 
 // inject runs every lane until there have been enough faults, and some of each kind. It returns the counts, with all healed.
 func (c *campaign) inject(enough int) map[string]int {
-	lanes, counts := c.lanes(), map[string]int{}
+	lanes, counts, total := c.lanes(), map[string]int{}, 0
 	for _, l := range lanes {
 		for _, f := range l.faults {
 			counts[f.name] = 0
@@ -122,14 +122,39 @@ func (c *campaign) inject(enough int) map[string]int {
 				if f := l.faults[next%len(l.faults)]; f.inject(random) {
 					mu.Lock()
 					counts[f.name]++
-					if enough--; enough <= 0 && slices.Min(slices.Collect(maps.Values(counts))) > 0 {
+					if total++; total >= enough && slices.Min(slices.Collect(maps.Values(counts))) > 0 {
 						finish()
 					}
+					owed := total
 					mu.Unlock()
+					c.awaitTraffic(owed)
 				}
 			}
 		})
 	}
 	running.Wait()
 	return counts
+}
+
+// awaitTraffic holds a lane back until so many leases have run a command, since faults follow the clock and traffic the processor.
+func (c *campaign) awaitTraffic(leases int) {
+	ctx, cancel := context.WithTimeout(c.Context(), patience)
+	defer cancel()
+	for c.leasesUsed() < leases {
+		if bench.Sleep(ctx, 50*time.Millisecond) != nil {
+			c.Errorf("too little traffic: %d leases ran a command, for %d faults", c.leasesUsed(), leases)
+			return
+		}
+	}
+}
+
+func (c *campaign) leasesUsed() (used int) {
+	c.recording.Lock()
+	defer c.recording.Unlock()
+	for _, p := range c.promised {
+		if p.commands > 0 {
+			used++
+		}
+	}
+	return used
 }
