@@ -24,6 +24,7 @@ import (
 
 	"github.com/warmpool/warmpool/lease"
 	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/store/redistest"
 	"github.com/warmpool/warmpool/pool/driver/process"
 	"github.com/warmpool/warmpool/proofs/receipt"
 )
@@ -38,11 +39,9 @@ type restartable struct {
 
 // newRestartable runs on the driver that $WARMPOOL_TEST_DRIVER names, or else the emulator.
 func newRestartable(t *testing.T, config string, flags ...string) *restartable {
-	flags = append(flags, "--driver", cmp.Or(os.Getenv("WARMPOOL_TEST_DRIVER"), "qemu-emulated"))
-	s := &restartable{service: newUser(t).serve(t, config, flags...), t: t, config: config}
-	s.flags = flags
-	s.flags = append(s.flags, "--listen", strings.TrimPrefix(s.url, "http://"))
-	return s
+	// A port that the kernel chose could go to another test while the service is down.
+	flags = append(flags, "--listen", redistest.Address(), "--driver", cmp.Or(os.Getenv("WARMPOOL_TEST_DRIVER"), "qemu-emulated"))
+	return &restartable{service: newUser(t).serve(t, config, flags...), t: t, config: config, flags: flags}
 }
 
 func (s *restartable) again() { s.service = s.serve(s.t, s.config, s.flags...) }
