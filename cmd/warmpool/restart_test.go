@@ -181,7 +181,9 @@ templates:
 func TestCommandsAndRenewalsRideThroughRestarts(t *testing.T) {
 	t.Parallel()
 	s := newRestartable(t, oneInstance)
-	l, err := s.client().Acquire(t.Context(), lease.Request{Wait: patience, TTL: 4 * time.Second})
+	// The test waits this out once, and a stall of two thirds of it would end the lease.
+	const ttl = 15 * time.Second
+	l, err := s.client().Acquire(t.Context(), lease.Request{Wait: patience, TTL: ttl})
 	must(t, err)
 	once := lease.Command{ID: "once", Args: []string{"sh", "-c", "echo x >>/tmp/runs; cat /tmp/runs"}}
 	_, err = l.Exec(t.Context(), once)
