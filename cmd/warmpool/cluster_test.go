@@ -18,11 +18,12 @@ import (
 )
 
 func TestThreeServicesOnOneRedisAreOnePool(t *testing.T) {
-	redis, key := redistest.Start(t), filepath.Join(t.TempDir(), "cluster.key")
+	// A slow sync would cut every node off, and a stall as long as lost_after loses a live one.
+	redis, key := redistest.Start(t, "appendonly no"), filepath.Join(t.TempDir(), "cluster.key")
 	var nodes []*service
 	for _, name := range []string{"ash", "birch", "cedar"} {
 		nodes = append(nodes, newUser(t).serve(t, fmt.Sprintf(
-			"store: %s\ncluster: {name: %s, key_file: %s, lost_after: 3s}\ntemplates: {default: {warm: {min: 1, max: 1}}}\n", redis.URL(), name, key)))
+			"store: %s\ncluster: {name: %s, key_file: %s, lost_after: 10s}\ntemplates: {default: {warm: {min: 1, max: 1}}}\n", redis.URL(), name, key)))
 	}
 	for _, n := range nodes {
 		must(t, n.awaitReady())
@@ -40,12 +41,15 @@ func TestThreeServicesOnOneRedisAreOnePool(t *testing.T) {
 	wantAll(t, ash.ok(t, "status"), "ash", "birch", "cedar")
 	wantAll(t, fetchAs(t, "", http.MethodGet, ash.url+"/metrics"), "warmpool_store_reachable", "warmpool_unsent_records")
 	var doomed string
-	for _, n := range reported[api.GetStatusResponse](t, ash.user, "status").Nodes {
-		if n.Name == "cedar" {
-			doomed = n.Templates[0].Instances[0].Lease
+	// Status leaves out the instances of a node that is slow to answer.
+	eventually(t, "ash shows cedar's lease", func() bool {
+		for _, n := range reported[api.GetStatusResponse](t, ash.user, "status").Nodes {
+			if n.Name == "cedar" && len(n.Templates) > 0 {
+				doomed = n.Templates[0].Instances[0].Lease
+			}
 		}
-	}
-	wantAll(t, ash.ok(t, "status", "--instances"), doomed)
+		return doomed != "" && strings.Contains(ash.ok(t, "status", "--instances"), doomed)
+	})
 
 	cedar.job.end(syscall.SIGKILL)
 	defer cedar.ok(t, "sweep")
@@ -57,7 +61,12 @@ func TestThreeServicesOnOneRedisAreOnePool(t *testing.T) {
 	must(t, err)
 	var session struct{ Pass string }
 	must(t, json.Unmarshal([]byte(fetchAs(t, strings.TrimSpace(string(admin)), http.MethodPost, ash.url+"/dashboard/pass")), &session))
-	wantAll(t, fetchAs(t, session.Pass, http.MethodGet, nodes[1].url+"/dashboard/views/"), "ash", "birch", "Node cedar was lost")
+	var view string
+	eventually(t, "a heartbeat has told birch of the loss", func() bool {
+		view = fetchAs(t, session.Pass, http.MethodGet, nodes[1].url+"/dashboard/views/")
+		return strings.Contains(view, "Node cedar was lost")
+	})
+	wantAll(t, view, "ash", "birch")
 	for _, id := range leases {
 		wantAll(t, fetchAs(t, session.Pass, http.MethodGet, ash.url+"/dashboard/views/leases/"+id), "Acquired")
 	}
