@@ -217,7 +217,8 @@ func linksAllowOnlyWhatWasSigned(t *testing.T, svc *servicetest.Service) {
 
 func TestAnyNodeServesASandboxOfAnother(t *testing.T) {
 	t.Parallel()
-	redis, keyFile := redistest.Start(t), filepath.Join(t.TempDir(), "cluster.key")
+	// A slow sync would cut both nodes off, and these calls are never retried.
+	redis, keyFile := redistest.Start(t, "appendonly no"), filepath.Join(t.TempDir(), "cluster.key")
 	join := func(template string) *servicetest.Service {
 		return servicetest.Start(t, func(c *node.Config) {
 			c.Cluster = cluster.Config{Store: "redis://" + redis.Addr(), KeyFile: keyFile, Name: template, Listen: redistest.Address()}
