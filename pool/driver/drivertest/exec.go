@@ -76,9 +76,15 @@ var execChecks = []check{
 	}},
 	{"TimeoutKillsTheWholeTree", func(g guest) {
 		g.sh("sleep 301 >/dev/null 2>&1 &")
-		spec := shell("(setsid sleep 302 &); echo started; sleep 303")
+		spec := shell("(setsid sleep 302 &); echo started; : >/tmp/grown; sleep 303")
 		spec.Timeout = 3 * time.Second
-		if exit, output := g.run(spec); exit.Reason != wire.TimedOut || output != "started" {
+		exit, output := g.run(spec)
+		// A timeout that came before a stalled guest had grown the tree shows nothing.
+		for exit.Reason == wire.TimedOut && spec.Timeout < time.Minute && g.sh("rm /tmp/grown 2>/dev/null || echo early") == "early" {
+			spec.Timeout *= 3
+			exit, output = g.run(spec)
+		}
+		if exit.Reason != wire.TimedOut || output != "started" {
 			g.t.Errorf("%s, with output %q", &exit, output)
 		}
 		g.eventually(func() bool { return g.sh("ps -o args | grep '^sleep' || true") == "sleep 301" })
