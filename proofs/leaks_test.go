@@ -310,12 +310,21 @@ func TestACloneThatKeptItsIdentityFails(t *testing.T) {
 
 func TestAClockThatStoodStillFails(t *testing.T) {
 	b := leased(t, plain)
-	b.discard(env, sockets, files)
-	b.prover.SetClockTolerance(100 * time.Millisecond)
-	b.must(b.Instance.Machine.Park(t.Context()))
-	time.Sleep(2 * time.Second) // The time that passes is the leak.
-	b.must(b.Instance.Machine.Wake(t.Context()))
-	b.expect(b.Prove(t.Context(), proofs.Reset{}), "fail freshness.clock: wrong by")
+	const tolerance = 100 * time.Millisecond
+	b.prover.SetClockTolerance(tolerance)
+	for stood := 2 * time.Second; ; stood *= 2 {
+		b.discard(env, sockets, files)
+		b.must(b.Instance.Machine.Park(t.Context()))
+		time.Sleep(stood) // The time that passes is the leak.
+		b.must(b.Instance.Machine.Wake(t.Context()))
+		began := time.Now()
+		all := b.Prove(t.Context(), proofs.Reset{})
+		// The proof cannot see a lag that is shorter than its survey, so a slow round that passes shows nothing.
+		if all.Get(receipt.Freshness).Verdict == receipt.Fail || time.Since(began) < stood-tolerance {
+			b.expect(all, "fail freshness.clock: wrong by")
+			return
+		}
+	}
 }
 
 func TestAGuestThatHangsFails(t *testing.T) {
