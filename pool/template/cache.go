@@ -80,7 +80,14 @@ func fillEntry(dir string, fill func(dir string) error) error {
 	return os.Rename(draft, dir)
 }
 
-func lock(ctx context.Context, path string, kind int) (*os.File, error) {
+type lockedFile struct{ *os.File }
+
+// Close unlocks first, since a child between fork and exec shares the descriptor.
+func (f *lockedFile) Close() error {
+	return errors.Join(unix.Flock(int(f.Fd()), unix.LOCK_UN), f.File.Close())
+}
+
+func lock(ctx context.Context, path string, kind int) (*lockedFile, error) {
 	flags := os.O_RDONLY
 	if strings.HasSuffix(path, ".lock") {
 		flags |= os.O_CREATE
@@ -96,7 +103,7 @@ func lock(ctx context.Context, path string, kind int) (*os.File, error) {
 		case <-time.After(20 * time.Millisecond):
 		}
 	}
-	return file, nil
+	return &lockedFile{file}, nil
 }
 
 // Collect removes the snapshots and images in cacheDir that no process has
