@@ -105,6 +105,14 @@ func (b *build) finish(ctx context.Context, t *tree, img Image) (*Image, error) 
 func (b *build) commit(dir string) (*Image, error) {
 	err := os.Rename(b.dir, dir)
 	if errors.Is(err, fs.ErrExist) {
+		// Held, so that a build which was just collected is not taken for damaged, and its successor discarded.
+		hold, err := lockFolder(dir, syscall.LOCK_SH)
+		if errors.Is(err, fs.ErrNotExist) {
+			return b.commit(dir)
+		} else if err != nil {
+			return nil, err
+		}
+		defer func() { _ = release(hold) }()
 		if img, err := openBuild(dir); !errors.Is(err, ErrNotCached) {
 			return img, err
 		}
