@@ -29,8 +29,10 @@ func TestALostReplyToAcquireAllocatesOnce(t *testing.T) {
 }
 
 func TestALeaseIsRenewedPastItsTTLAndLostWhenTheServiceFallsSilent(t *testing.T) {
+	t.Parallel()
 	n, flaky := badNetwork(t, 0)
-	l := acquire(t, flaky, lease.Request{TTL: 4 * time.Second})
+	// A stall of two thirds of the TTL would rightly lose the lease.
+	l := acquire(t, flaky, lease.Request{TTL: 15 * time.Second})
 	first := l.Info().GetExpiresAt().AsTime()
 	eventually(t, "the first expiry has passed", func() bool { return time.Now().After(first) })
 	equal(t, "the state", must(l.Get(t.Context())).GetState(), api.StateActive)
@@ -47,7 +49,9 @@ func TestALeaseIsRenewedPastItsTTLAndLostWhenTheServiceFallsSilent(t *testing.T)
 }
 
 func TestEndingALeaseEndsItsWorkAndTellsItsHolders(t *testing.T) {
-	l := acquire(t, client, lease.Request{TTL: 4 * time.Second, Outputs: []string{"/tmp/result"}})
+	t.Parallel()
+	// The attached handle hears of the end when it next renews, within a third of the TTL.
+	l := acquire(t, client, lease.Request{TTL: 30 * time.Second, Outputs: []string{"/tmp/result"}})
 	attached, bare := must(client.Attach(t.Context(), l.ID())), client.Lease(l.ID())
 	equal(t, "verdicts before the lease", len(attached.Info().GetVerdicts()), 7)
 	shell(t, l, "echo done > /tmp/result")
@@ -79,8 +83,10 @@ func TestEndingALeaseEndsItsWorkAndTellsItsHolders(t *testing.T) {
 }
 
 func TestARunningCommandKeepsALeaseFromIdling(t *testing.T) {
-	l := acquire(t, client, lease.Request{IdleTimeout: 2 * time.Second})
-	equal(t, "the end of a long command", must(must(l.Start(t.Context(), lease.Command{Args: sh("sleep 3")})).Wait(t.Context())).OK(), true)
+	t.Parallel()
+	// The guest's waking counts as idle time, and takes seconds on a busy machine.
+	l := acquire(t, client, lease.Request{IdleTimeout: 10 * time.Second})
+	equal(t, "the end of a long command", must(must(l.Start(t.Context(), lease.Command{Args: sh("sleep 11")})).Wait(t.Context())).OK(), true)
 	eventually(t, "the lease idles", func() bool { return must(l.Get(t.Context())).GetEndReason() == api.EndIdle })
 }
 
