@@ -1,6 +1,7 @@
 package service
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -130,7 +131,8 @@ func (l *Live) tighten(rules []policy.Rule, keyID string) error {
 		return api.Errorf(api.ReasonTooLarge, "the lease's egress has been tightened %d times: now it can only be closed", maxTightenings)
 	}
 	if err := l.grant.Tighten(rules); err != nil {
-		return err
+		// The lease may have ended, and so been revoked, since it was checked.
+		return cmp.Or(l.check(), err)
 	}
 	before, now := history[len(history)-1], egressOf(l.grant.Terms(), l.service.clock.Now())
 	if now.GetVersion() == before.GetVersion() {
