@@ -242,9 +242,15 @@ func TestSecretsAreInNoReplyRecordLogOrSpan(t *testing.T) {
 	shell(t, c, id, "wget -qO- http://api.test/")
 	places := map[string]string{"the receipt": fmt.Sprintf("%+v", release(t, c, id).Receipt)}
 	places["the reply"], places["the operator's view"], places["the log"] = acquired.String(), get(t, svc.Client, id).String(), logs.String()
-	for _, span := range spans.Ended() {
-		places["the spans"] += fmt.Sprint(span.Name(), span.Attributes(), span.Events(), span.Status())
-	}
+	// The root span ends after the receipt is given out.
+	eventually(t, "the spans name the lease", func() bool {
+		var text strings.Builder
+		for _, span := range spans.Ended() {
+			fmt.Fprint(&text, span.Name(), span.Attributes(), span.Events(), span.Status())
+		}
+		places["the spans"] = text.String()
+		return strings.Contains(text.String(), id)
+	})
 	for _, path := range must(filepath.Glob(filepath.Join(svc.Config.StateDir, "records.db*"))) {
 		if must(os.Stat(path)).Mode().Perm()&^fs.FileMode(0o600) != 0 {
 			t.Errorf("others may read %s", path)
@@ -252,7 +258,7 @@ func TestSecretsAreInNoReplyRecordLogOrSpan(t *testing.T) {
 		// Closing the file in this process would drop SQLite's locks on it.
 		places["the records"] += string(must(exec.Command("cat", path).Output()))
 	}
-	if !strings.Contains(places["the records"], control) || !strings.Contains(places["the log"], id) || !strings.Contains(places["the spans"], id) {
+	if !strings.Contains(places["the records"], control) || !strings.Contains(places["the log"], id) {
 		t.Fatal("the search misses what is there")
 	}
 	for place, text := range places {
