@@ -16,6 +16,7 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
+	"runtime/metrics"
 	"strings"
 	"testing"
 	"time"
@@ -239,10 +240,11 @@ func TestAGibibytePassesThroughFlatMemory(t *testing.T) {
 	t.Parallel()
 	const size, allowance = 1 << 30, 48 << 20
 	heap := func() uint64 {
-		var stats runtime.MemStats
+		// HeapAlloc would also count the garbage made between the collection and the reading.
+		live := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
 		runtime.GC()
-		runtime.ReadMemStats(&stats)
-		return stats.HeapAlloc
+		metrics.Read(live)
+		return live[0].Value.Uint64()
 	}
 	before := heap()
 	ctx, stop := context.WithCancel(t.Context())
