@@ -173,7 +173,7 @@ func (s *Service) ReplaceSecret(ctx context.Context, request *api.ReplaceSecretR
 		return nil, err
 	}
 	if err := live.grant.ReplaceSecret(request.GetName(), request.GetValue()); err != nil {
-		return nil, refusedByBroker(err)
+		return nil, cmp.Or(live.check(), refusedByBroker(err))
 	}
 	if err := live.saveChange(live.event("lease.secret", who.keyID, "name="+request.GetName())); err != nil {
 		return nil, err
