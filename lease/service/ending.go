@@ -22,7 +22,7 @@ const (
 	// guestHang only detects a guest that will never answer.
 	guestHang = 30 * time.Second
 	// exitGrace is how long a VMM whose channel closed may take to be reaped, on a busy host too.
-	exitGrace = 10 * time.Second
+	exitGrace = 5 * time.Second
 )
 
 // run is the lease's life after it is stored.
