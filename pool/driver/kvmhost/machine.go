@@ -8,8 +8,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
-	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -80,7 +78,9 @@ func (m *machine) runEmulated(ctx context.Context, argv, with []string) error {
 	if err != nil {
 		return err
 	}
-	return m.boot(ctx, "", "-accel", "tcg", "-cpu", "EPYC,+svm,+npt", "-m", "4G", "-smp", strconv.Itoa(min(runtime.NumCPU(), 4)),
+	// One CPU, since KVM patches its own code as guests come and go. With two, the
+	// emulator can keep a patch's breakpoint in a translation, and both spin on it.
+	return m.boot(ctx, "", "-accel", "tcg", "-cpu", "EPYC,+svm,+npt", "-m", "4G", "-smp", "1",
 		"-drive", "if=virtio,format=raw,cache=unsafe,file="+strings.ReplaceAll(disk, ",", ",,"))
 }
 
