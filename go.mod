@@ -21,7 +21,7 @@ require (
 	github.com/go-openapi/runtime v0.36.0
 	github.com/go-openapi/spec v1.0.5
 	github.com/go-openapi/strfmt v0.29.0
-	github.com/go-openapi/swag v0.31.0
+	github.com/go-openapi/swag/conv v0.31.0
 	github.com/go-openapi/validate v1.2.1
 	github.com/gofrs/flock v0.13.1
 	github.com/google/go-containerregistry v0.22.0
@@ -85,8 +85,8 @@ require (
 	github.com/go-openapi/jsonpointer v1.0.5 // indirect
 	github.com/go-openapi/jsonreference v1.0.5 // indirect
 	github.com/go-openapi/runtime/server-middleware v0.36.0 // indirect
+	github.com/go-openapi/swag v0.31.0 // indirect
 	github.com/go-openapi/swag/cmdutils v0.31.0 // indirect
-	github.com/go-openapi/swag/conv v0.31.0 // indirect
 	github.com/go-openapi/swag/fileutils v0.31.0 // indirect
 	github.com/go-openapi/swag/jsonutils v0.31.0 // indirect
 	github.com/go-openapi/swag/loading v0.31.0 // indirect

@@ -63,7 +63,7 @@ func (s *service) mixedWork(ctx context.Context, lap *bench.Lap) error {
 	text := strings.Repeat("a line of work\n", 10_000)
 	err = l.Files().WriteFile(ctx, "/tmp/work", []byte(text), 0o644)
 	result, runErr := l.Run(ctx, "sh", "-c", "sleep 999 >/dev/null 2>&1 & nslookup denied.invalid >/dev/null 2>&1; cat /tmp/work")
-	if err == nil && runErr == nil && string(result.Stdout) != text {
+	if err == nil && runErr == nil && result.Stdout != text {
 		err = fmt.Errorf("%d bytes came back, of %d", len(result.Stdout), len(text))
 	}
 	return errors.Join(err, runErr, l.Release(ctx))

@@ -103,7 +103,7 @@ func (c *Cluster) linkHandler(clients http.Handler) http.Handler {
 	nodes, calls := http.NewServeMux(), http.NewServeMux()
 	c.service.Register(calls)
 	nodes.HandleFunc(pingPath, func(w http.ResponseWriter, _ *http.Request) {
-		_ = json.NewEncoder(w).Encode(pong{c.id, c.records.Freed()}) //nolint:errchkjson // The peer asks again.
+		_ = json.NewEncoder(w).Encode(pong{c.id, c.records.Freed()}) // The peer asks again.
 	})
 	nodes.HandleFunc(rollPath, func(http.ResponseWriter, *http.Request) { c.beat(c.life) })
 	nodes.HandleFunc(tenantPath, func(_ http.ResponseWriter, r *http.Request) {

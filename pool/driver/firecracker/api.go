@@ -32,7 +32,7 @@ const (
 // api is every request that the driver sends. It uses the SDK's generated
 // client, since the wrapper around that gives up after half a second.
 type api struct {
-	transport runtime.ClientTransport
+	transport runtime.ContextualTransport
 	ops       ops.ClientIface
 }
 
@@ -108,8 +108,8 @@ func (a api) save(ctx context.Context) error {
 
 // restore writes its own body, since the SDK's model has only a deprecated way to name the memory file.
 func (a api) restore(ctx context.Context) error {
-	_, err := a.transport.Submit(&runtime.ClientOperation{
-		ID: "loadSnapshot", Method: http.MethodPut, PathPattern: "/snapshot/load", Context: ctx, Reader: &ops.LoadSnapshotReader{},
+	_, err := a.transport.SubmitContext(ctx, &runtime.ClientOperation{
+		ID: "loadSnapshot", Method: http.MethodPut, PathPattern: "/snapshot/load", Reader: &ops.LoadSnapshotReader{},
 		Params: runtime.ClientRequestWriterFunc(func(request runtime.ClientRequest, _ strfmt.Registry) error {
 			return request.SetBodyParam(map[string]any{
 				"snapshot_path": stateFile,

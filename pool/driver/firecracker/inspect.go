@@ -9,7 +9,7 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/go-openapi/swag"
+	"github.com/go-openapi/swag/conv"
 
 	"github.com/warmpool/warmpool/pool/driver"
 )
@@ -28,7 +28,7 @@ func (m *machine) Inspect(ctx context.Context) (driver.Facts, error) {
 		if drive == nil {
 			return driver.Facts{}, errors.New("the VMM reports a disk with no name")
 		}
-		if disks[swag.StringValue(drive.DriveID)], err = m.findOpen(swag.StringValue(drive.PathOnHost)); err != nil {
+		if disks[conv.Value(drive.DriveID)], err = m.findOpen(conv.Value(drive.PathOnHost)); err != nil {
 			return driver.Facts{}, err
 		}
 	}
@@ -41,8 +41,8 @@ func (m *machine) Inspect(ctx context.Context) (driver.Facts, error) {
 	}
 	facts := driver.Facts{
 		Caps: driver.Caps{
-			CPUs:   int(swag.Int64Value(config.MachineConfig.VcpuCount)),
-			Memory: swag.Int64Value(config.MachineConfig.MemSizeMib) * mebibyte,
+			CPUs:   int(conv.Value(config.MachineConfig.VcpuCount)),
+			Memory: conv.Value(config.MachineConfig.MemSizeMib) * mebibyte,
 			Disk:   scratch.info.Size(),
 		},
 		CapsSource: "Firecracker's /vm/config, the VMM's cgroup and the size of its open scratch disk",
@@ -50,7 +50,7 @@ func (m *machine) Inspect(ctx context.Context) (driver.Facts, error) {
 	}
 	for _, device := range config.NetworkInterfaces {
 		if device != nil {
-			facts.NetworkDevices = append(facts.NetworkDevices, swag.StringValue(device.IfaceID))
+			facts.NetworkDevices = append(facts.NetworkDevices, conv.Value(device.IfaceID))
 		}
 	}
 	return facts, nil
