@@ -42,7 +42,7 @@ var (
 	ErrNotFound = sentinel(api.ReasonLeaseNotFound)
 	// ErrEnded is a lease that was released, has expired, or could not be renewed in time.
 	ErrEnded = sentinel(api.ReasonLeaseEnded)
-	// ErrUnavailable is a service that was still out of reach after retries.
+	// ErrUnavailable is a service that was still out of reach, or admitted nothing, after retries.
 	ErrUnavailable = sentinel(api.ReasonUnavailable)
 	// ErrBusy is a lease at its limit of commands, transfers or connections.
 	ErrBusy         = sentinel(api.ReasonLeaseBusy)

@@ -54,11 +54,9 @@ func eachDriver(b *testing.B, run func(b *testing.B, driver string)) {
 func eachLevel(b *testing.B, name string, run func(b *testing.B, level driver.Level)) {
 	b.Helper()
 	for _, level := range driver.Levels() {
-		b.Run(string(level), func(b *testing.B) {
-			if level != driver.LevelPageCache || name != "container" && name != "gvisor" {
-				run(b, level)
-			}
-		})
+		if level != driver.LevelPageCache || name != "container" && name != "gvisor" {
+			b.Run(string(level), func(b *testing.B) { run(b, level) })
+		}
 	}
 }
 
