@@ -102,10 +102,11 @@ func BenchmarkDensity(b *testing.B) {
 // counted apart, since the store opens a bounded pool of readers as it needs them.
 type holdings struct{ processes, files, descriptors, records int }
 
+// readerDescriptors is the most that the store's eight readers hold: the database and its log, each.
+const readerDescriptors = 8 * 2
+
 func (s *service) holdings() (h holdings) {
-	for _, client := range s.tenants {
-		client.Close() // Its idle connections are its own to keep.
-	}
+	s.closeIdleConnections()
 	s.settle()
 	all, err := procfs.AllProcs()
 	must(s.b, err)
@@ -152,7 +153,8 @@ func BenchmarkResidue(b *testing.B) {
 	sound(b, bench.Repeat(b.Context(), "", 1, 10, cycle)) // Opens what then stays.
 	before := s.holdings()
 	r := sound(b, bench.Repeat(b.Context(), "", 1, cycles, cycle))
-	if after := s.holdings(); after.processes > before.processes || after.files > before.files || after.descriptors > before.descriptors {
+	if after := s.holdings(); after.processes > before.processes || after.files > before.files || after.descriptors > before.descriptors ||
+		after.records > before.records+readerDescriptors {
 		b.Errorf("the service held %+v, and now %+v", before, after)
 	} else {
 		b.Logf("before and after: %+v, %+v", before, after)

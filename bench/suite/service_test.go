@@ -132,6 +132,13 @@ func (s *service) client(key string) *lease.Client {
 	return client
 }
 
+// closeIdleConnections drops what the clients keep open, which tells only of their last burst.
+func (s *service) closeIdleConnections() {
+	for _, client := range s.tenants {
+		client.Close()
+	}
+}
+
 func (s *service) await(what string, condition func() bool) {
 	s.b.Helper()
 	for deadline := time.Now().Add(10 * time.Minute); !condition(); time.Sleep(20 * time.Millisecond) {

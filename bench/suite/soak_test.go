@@ -15,9 +15,7 @@ import (
 type usage struct{ mebibytes, descriptors, goroutines float64 }
 
 func (s *service) usage() usage {
-	for _, client := range s.tenants {
-		client.Close() // Its idle connections tell only of the last burst.
-	}
+	s.closeIdleConnections()
 	s.await("rest", func() bool { t := s.status(); return t.GetLeased()+t.GetResetting()+t.GetStarting() == 0 })
 	return usage{s.metric("process_resident_memory_bytes") / (1 << 20), s.metric("process_open_fds"), s.metric("go_goroutines")}
 }
