@@ -126,6 +126,9 @@ func (s *Service) Live(ctx context.Context, id string) (*Live, error) {
 // ID is the lease's.
 func (l *Live) ID() string { return l.id }
 
+// Tenant is whose lease it is.
+func (l *Live) Tenant() string { return l.current().Lease.GetContract().GetTenant() }
+
 // Guest is the connection to the lease's guest. An instance that is reset in
 // place keeps it, so use it only while Busy, with contexts that end with Context.
 func (l *Live) Guest() *guest.Conn { return l.instance.Guest }
