@@ -75,6 +75,7 @@ func (n *Node) Reload(templates []Template) {
 	}
 	for _, t := range templates {
 		t.Pool.Name, t.Build.RunDir, t.Build.SetupNetwork = t.Build.Name, n.path(InstancesDir), n.broker.Setup(t.SetupEgress)
+		t.Terms.Caps = t.Build.Caps
 		n.builderOf(t).start(t)
 	}
 }

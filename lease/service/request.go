@@ -5,12 +5,12 @@ import (
 	"maps"
 	"math"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 	"unicode"
 
 	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/units"
 )
 
 // What a request may hold.
@@ -94,16 +94,10 @@ func Duration(field, text string, otherwise, limit time.Duration) (time.Duration
 	if text == "" {
 		return otherwise, nil
 	}
-	number, inDays := strings.CutSuffix(strings.TrimSpace(text), "d")
-	d, err := time.ParseDuration(number)
-	if inDays {
-		var days uint64
-		days, err = strconv.ParseUint(number, 10, 16)
-		d = time.Duration(days) * 24 * time.Hour
-	}
+	d, err := units.ParseDuration(text)
 	switch {
-	case err != nil || d < 0:
-		return 0, api.Errorf(api.ReasonInvalid, `%s: %.40q is not a duration: give a number and a unit, such as "90s", "5m" or "1h30m"`, field, text)
+	case err != nil:
+		return 0, api.Errorf(api.ReasonInvalid, "%s: %v", field, err)
 	case d > limit:
 		return 0, api.Errorf(api.ReasonInvalid, "%s: %s is longer than the limit of %s", field, spell(d), spell(limit))
 	}

@@ -73,6 +73,8 @@ type Terms struct {
 	// Secrets are the operator's, and Audiences those that a lease may get identity tokens for.
 	Secrets   []broker.Secret
 	Audiences []string
+	// Caps are those of the template's newest settings.
+	Caps driver.Caps
 }
 
 // Template is what the service knows of a template beside its pool.

@@ -9,8 +9,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/warmpool/warmpool/cmd/warmpool/internal/units"
 	"github.com/warmpool/warmpool/lease"
+	"github.com/warmpool/warmpool/lease/units"
 )
 
 // termFlags are the terms that acquire and run both ask for.

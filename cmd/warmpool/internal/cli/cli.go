@@ -16,7 +16,7 @@ import (
 
 	"github.com/alecthomas/kong"
 
-	"github.com/warmpool/warmpool/cmd/warmpool/internal/units"
+	"github.com/warmpool/warmpool/lease/units"
 )
 
 // The exit statuses that are our own. Those from 124 up follow timeout(1) and Docker.

@@ -9,9 +9,9 @@ import (
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/warmpool/warmpool/cmd/warmpool/internal/units"
 	"github.com/warmpool/warmpool/lease"
 	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/units"
 )
 
 // leaseArg gives a command its first argument.

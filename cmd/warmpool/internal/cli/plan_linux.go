@@ -11,8 +11,8 @@ import (
 
 	"github.com/warmpool/warmpool/bench"
 	"github.com/warmpool/warmpool/cmd/warmpool/internal/host"
-	"github.com/warmpool/warmpool/cmd/warmpool/internal/units"
 	"github.com/warmpool/warmpool/lease"
+	"github.com/warmpool/warmpool/lease/units"
 	"github.com/warmpool/warmpool/pool/sizing"
 )
 

@@ -15,7 +15,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/warmpool/warmpool/cmd/warmpool/internal/units"
+	"github.com/warmpool/warmpool/lease/units"
 	"github.com/warmpool/warmpool/pool/driver"
 	"github.com/warmpool/warmpool/pool/driver/oci"
 	"github.com/warmpool/warmpool/proofs/receipt"

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/warmpool/warmpool/cmd/warmpool/internal/units"
 	"github.com/warmpool/warmpool/lease/store"
+	"github.com/warmpool/warmpool/lease/units"
 )
 
 const minLostAfter = units.Duration(time.Second)

@@ -8,11 +8,11 @@ package config
 import (
 	"reflect"
 
-	"github.com/warmpool/warmpool/cmd/warmpool/internal/units"
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/broker/policy"
 	"github.com/warmpool/warmpool/lease/node"
 	"github.com/warmpool/warmpool/lease/service"
+	"github.com/warmpool/warmpool/lease/units"
 	"github.com/warmpool/warmpool/pool"
 	"github.com/warmpool/warmpool/pool/driver"
 	"github.com/warmpool/warmpool/pool/template/image"

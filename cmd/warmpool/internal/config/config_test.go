@@ -12,7 +12,7 @@ import (
 	"go.yaml.in/yaml/v3"
 	"golang.org/x/text/encoding/unicode"
 
-	"github.com/warmpool/warmpool/cmd/warmpool/internal/units"
+	"github.com/warmpool/warmpool/lease/units"
 )
 
 func write(t *testing.T, dir, name, text string) string {

@@ -10,10 +10,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/warmpool/warmpool/cmd/warmpool/internal/units"
 	"github.com/warmpool/warmpool/lease/broker"
 	"github.com/warmpool/warmpool/lease/broker/policy"
 	"github.com/warmpool/warmpool/lease/service"
+	"github.com/warmpool/warmpool/lease/units"
 )
 
 // Rule is a policy.Rule as it is written.

@@ -15,7 +15,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
-	"github.com/warmpool/warmpool/cmd/warmpool/internal/units"
+	"github.com/warmpool/warmpool/lease/units"
 )
 
 // The limits of a file. maxExpanded bounds what its aliases multiply it to.

@@ -1,6 +1,6 @@
 // Package units reads sizes and durations as people type them, in the
-// configuration and on the command line alike. A number other than zero needs
-// a unit, because any default would be somebody's wrong guess.
+// configuration, on the command line and in the API alike. A number other than
+// zero needs a unit, because any default would be somebody's wrong guess.
 package units
 
 import (
@@ -87,8 +87,13 @@ type Duration time.Duration
 // Day is 24 hours.
 const Day = 24 * time.Hour
 
+const maxDuration = 80
+
 // ParseDuration reads "300ms", "1h30m", "90 s", "5 minutes" or "7d".
 func ParseDuration(text string) (time.Duration, error) {
+	if len(text) > maxDuration {
+		return 0, fmt.Errorf("%.20q… is not a duration: it has more than %d characters", text, maxDuration)
+	}
 	var total float64
 	trimmed := strings.TrimSpace(text)
 	for rest := trimmed; ; {
@@ -120,7 +125,7 @@ func timeUnit(name string) time.Duration {
 	switch strings.ToLower(name) {
 	case "ns":
 		return time.Nanosecond
-	case "us", "µs":
+	case "us", "µs", "μs": // The micro sign, and the Greek letter.
 		return time.Microsecond
 	case "ms", "msec", "millisecond", "milliseconds":
 		return time.Millisecond
