@@ -1,6 +1,7 @@
 package outputs
 
 import (
+	"bufio"
 	"cmp"
 	"context"
 	"fmt"
@@ -57,10 +58,39 @@ type bucket struct {
 	name, prefix string
 }
 
-func (b *bucket) Put(ctx context.Context, name string, content io.Reader, size int64) error {
-	_, err := b.client.PutObject(ctx, b.name, path.Join(b.prefix, name), content, size,
+func (b *bucket) Put(ctx context.Context, name string, content io.Reader, size int64, reserve func(int64) error) error {
+	_, err := b.client.PutObject(ctx, b.name, path.Join(b.prefix, name),
+		&reserving{content: bufio.NewReaderSize(content, step+1), reserve: reserve}, size,
 		minio.PutObjectOptions{PartSize: partSize, ContentType: "application/octet-stream"})
 	return err
+}
+
+// reserving hands out bytes once they are reserved. It looks one byte ahead, since
+// a client that knows the size would store the object without seeing how content ends.
+type reserving struct {
+	content *bufio.Reader
+	reserve func(int64) error
+	// left is what is reserved and not yet read.
+	left int
+}
+
+func (r *reserving) Read(p []byte) (int, error) {
+	if r.left == 0 {
+		ahead, err := r.content.Peek(step + 1)
+		if err != nil && err != io.EOF { //nolint:errorlint // Only the bare value is a clean end.
+			// Wrapped, since the client takes a bare io.ErrUnexpectedEOF for the last part.
+			return 0, fmt.Errorf("read the output: %w", err)
+		} else if len(ahead) == 0 {
+			return 0, io.EOF
+		}
+		if err := r.reserve(int64(min(len(ahead), step))); err != nil {
+			return 0, err
+		}
+		r.left = min(len(ahead), step)
+	}
+	n, err := r.content.Read(p[:min(len(p), r.left)])
+	r.left -= n
+	return n, err
 }
 
 func (b *bucket) Open(ctx context.Context, name string) (io.ReadSeekCloser, error) {
@@ -85,5 +115,21 @@ func (b *bucket) RemoveAll(ctx context.Context, folder string) error {
 			return err
 		}
 	}
-	return ctx.Err()
+	return b.RemoveUnfinished(ctx, folder)
+}
+
+func (b *bucket) RemoveUnfinished(ctx context.Context, folder string) (err error) {
+	for upload := range b.client.ListIncompleteUploads(ctx, b.name, path.Join(b.prefix, folder)+"/", true) {
+		failed := upload.Err
+		if failed == nil {
+			failed = minio.Core{Client: b.client}.AbortMultipartUpload(ctx, b.name, upload.Key, upload.UploadID)
+		}
+		switch minio.ToErrorResponse(failed).Code {
+		case minio.NoSuchUpload:
+		case minio.AccessDenied, minio.NotImplemented: // No later try would do better, and the lease's record must be able to go.
+		default:
+			err = cmp.Or(err, failed)
+		}
+	}
+	return cmp.Or(err, ctx.Err())
 }

@@ -14,6 +14,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"sync"
 	"syscall"
 	"time"
 
@@ -24,10 +25,13 @@ import (
 // Store keeps objects under slash-separated names.
 type Store interface {
 	// Put stores all of content or nothing. A size of -1 is unknown.
-	Put(ctx context.Context, name string, content io.Reader, size int64) error
+	// It calls reserve for the room that it is about to take, and fails if that does.
+	Put(ctx context.Context, name string, content io.Reader, size int64, reserve func(bytes int64) error) error
 	Open(ctx context.Context, name string) (io.ReadSeekCloser, error)
 	// RemoveAll deletes every object whose name starts with folder and a slash.
 	RemoveAll(ctx context.Context, folder string) error
+	// RemoveUnfinished deletes what a Put into folder left when its process was killed. No Put there may be under way.
+	RemoveUnfinished(ctx context.Context, folder string) error
 }
 
 // The formats of an object.
@@ -38,6 +42,9 @@ const (
 
 // Stall is how long a collection may stand still.
 const Stall = time.Minute
+
+// step is the most that is reserved at once.
+const step = 1 << 20
 
 var (
 	// ErrMissing means that the guest has nothing at the path.
@@ -55,12 +62,23 @@ var (
 // Object describes what was stored.
 type Object struct {
 	Format string
+	// Size and Digest are those of the download.
 	Size   int64
 	Digest string
+	// Stored is the room that it takes in its store, which is all that was reserved for it.
+	Stored int64
 }
 
 // Collect stores what the guest has at path as the object name, unless it is above maxBytes. Nothing may run in the guest.
 func Collect(ctx context.Context, conn *guest.Conn, path string, store Store, name string, maxBytes int64) (Object, error) {
+	return CollectWithin(ctx, conn, path, store, name, maxBytes, func(int64) error { return nil })
+}
+
+// CollectWithin stores what the guest has at path as the object name, unless it is above maxBytes. Nothing may run in the guest.
+//
+// It calls reserve before it takes room in the store, one call at a time and none after it has returned.
+// An error from reserve fails it, as ErrUnfit. After any error nothing is stored, and Size is what was read in vain.
+func CollectWithin(ctx context.Context, conn *guest.Conn, path string, store Store, name string, maxBytes int64, reserve func(bytes int64) error) (Object, error) {
 	ctx, moved, stop := untilStalled(ctx)
 	defer stop()
 	tree, err := conn.Files("0").Read(ctx, path, true)
@@ -78,7 +96,7 @@ func Collect(ctx context.Context, conn *guest.Conn, path string, store Store, na
 		return Object{}, err
 	}
 
-	object, size, write := Object{Format: FormatTar}, int64(-1), func(w io.Writer) error { return archive(w, root, tree) }
+	object, size, write := Object{Format: FormatTar}, int64(-1), func(w *limited) error { return archive(w, root, tree) }
 	switch {
 	case root.Mode.IsDir():
 	case !root.Mode.IsRegular():
@@ -87,17 +105,53 @@ func Collect(ctx context.Context, conn *guest.Conn, path string, store Store, na
 		return Object{}, errTooLarge
 	default:
 		object.Format, size = FormatFile, root.Size
-		write = func(w io.Writer) error { return copyFile(w, tree) }
+		write = func(w *limited) error { return copyFile(w, tree) }
 	}
 
 	hash := sha256.New()
 	counted := &limited{left: maxBytes, moved: moved}
-	err = put(ctx, store, name, size, func(w io.Writer) error {
+	room := &reservation{reserve: reserve}
+	err = put(ctx, store, name, size, room.add, func(w io.Writer) error {
 		counted.to = io.MultiWriter(hash, w)
 		return write(counted)
 	})
-	object.Size, object.Digest = maxBytes-counted.left, fmt.Sprintf("sha256:%x", hash.Sum(nil))
-	return object, err
+	object.Size = maxBytes - counted.left
+	stored, refusal := room.close()
+	if refusal != nil {
+		return object, fmt.Errorf("%w: %w", ErrUnfit, refusal)
+	} else if err != nil {
+		return object, err
+	}
+	object.Stored, object.Digest = stored, fmt.Sprintf("sha256:%x", hash.Sum(nil))
+	return object, nil
+}
+
+// reservation stands between the caller's reserve and a store, which may outlast the call.
+type reservation struct {
+	mu      sync.Mutex
+	reserve func(int64) error // Nil once closed.
+	total   int64
+	refusal error
+}
+
+func (r *reservation) add(bytes int64) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.reserve == nil {
+		return context.Canceled
+	}
+	if r.refusal == nil {
+		r.total += bytes
+		r.refusal = r.reserve(bytes)
+	}
+	return r.refusal
+}
+
+func (r *reservation) close() (total int64, refusal error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.reserve = nil
+	return r.total, r.refusal
 }
 
 // untilStalled returns a context that ends once moved has not been called for Stall.
@@ -111,7 +165,7 @@ func untilStalled(parent context.Context) (ctx context.Context, moved, stop func
 }
 
 // put stores what write writes. It ends with ctx even where the store cannot, as on a hung mount.
-func put(ctx context.Context, store Store, name string, size int64, write func(io.Writer) error) error {
+func put(ctx context.Context, store Store, name string, size int64, reserve func(int64) error, write func(io.Writer) error) error {
 	content, pipe := io.Pipe()
 	stored := make(chan error, 2)
 	finish := func(err error) {
@@ -121,7 +175,7 @@ func put(ctx context.Context, store Store, name string, size int64, write func(i
 		content.CloseWithError(err)
 		stored <- err
 	}
-	go func() { finish(store.Put(ctx, name, content, size)) }()
+	go func() { finish(store.Put(ctx, name, content, size, reserve)) }()
 	defer context.AfterFunc(ctx, func() { finish(context.Cause(ctx)) })()
 	err := write(pipe)
 	pipe.CloseWithError(err)
@@ -144,20 +198,28 @@ func copyFile(w io.Writer, tree *guest.Download) error {
 }
 
 // archive writes folders, files and links. Sockets, pipes and devices hold no data, and are left out.
-func archive(w io.Writer, entry *wire.Entry, tree *guest.Download) error {
+func archive(w *limited, entry *wire.Entry, tree *guest.Download) error {
 	buffered := bufio.NewWriterSize(w, wire.ChunkSize)
 	out := tar.NewWriter(buffered)
 	format := guest.Tar{DataOnly: true}
-	err := format.WriteEntry(out, entry, tree)
-	if err == nil {
-		err = format.Write(out, tree)
+	for {
+		// Refused ahead, since a hole costs the guest nothing and the host as much time as data.
+		if tree.Left() > w.left {
+			return errTooLarge
+		}
+		if err := format.WriteEntry(out, entry, tree); err != nil {
+			return err
+		}
+		var err error
+		switch entry, err = tree.Next(); {
+		case errors.Is(err, io.EOF):
+			return errors.Join(out.Close(), buffered.Flush())
+		case errors.Is(err, guest.ErrTooManyEntries):
+			return fmt.Errorf("%w: %w", ErrUnfit, err)
+		case err != nil:
+			return err
+		}
 	}
-	if errors.Is(err, guest.ErrTooManyEntries) {
-		return fmt.Errorf("%w: %w", ErrUnfit, err)
-	} else if err != nil {
-		return err
-	}
-	return errors.Join(out.Close(), buffered.Flush())
 }
 
 type limited struct {

@@ -18,11 +18,11 @@ func TestAFolderKeepsAWholeObjectOrNothing(t *testing.T) {
 	dir := t.TempDir()
 	store, cut := outputs.Folder(dir), errors.New("cut short")
 	for _, name := range []string{"acme/ls-1/0", "acme/ls-10/0"} {
-		if err := store.Put(t.Context(), name, strings.NewReader("whole"), -1); err != nil {
+		if err := store.Put(t.Context(), name, strings.NewReader("whole"), -1, unlimited); err != nil {
 			t.Fatal(err)
 		}
 	}
-	if err := store.Put(t.Context(), "acme/ls-10/0", io.MultiReader(strings.NewReader("half"), iotest.ErrReader(cut)), -1); !errors.Is(err, cut) {
+	if err := store.Put(t.Context(), "acme/ls-10/0", io.MultiReader(strings.NewReader("half"), iotest.ErrReader(cut)), -1, unlimited); !errors.Is(err, cut) {
 		t.Errorf("got %v", err)
 	}
 	if err := store.RemoveAll(t.Context(), "acme/ls-1"); err != nil {

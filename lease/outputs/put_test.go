@@ -18,7 +18,7 @@ type hungMount struct {
 
 const slowly = Stall - time.Second
 
-func (h hungMount) Put(_ context.Context, _ string, content io.Reader, _ int64) error {
+func (h hungMount) Put(_ context.Context, _ string, content io.Reader, _ int64, _ func(int64) error) error {
 	for range h.takes {
 		time.Sleep(slowly)
 		_, _ = content.Read(make([]byte, 1))
@@ -35,7 +35,7 @@ func TestAStoreIsWaitedForWhileItMovesAndLeftBehindOnceItHangs(t *testing.T) {
 			defer close(store.freed)
 			ctx, moved, stop := untilStalled(t.Context())
 			defer stop()
-			err := put(ctx, store, "name", size, func(w io.Writer) (err error) {
+			err := put(ctx, store, "name", size, nil, func(w io.Writer) (err error) {
 				for counted := (&limited{to: w, left: size, moved: moved}); counted.left > 0 && err == nil; {
 					_, err = counted.Write([]byte{1})
 				}

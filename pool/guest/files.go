@@ -137,6 +137,9 @@ func (d *Download) Next() (*wire.Entry, error) {
 	return &entry, nil
 }
 
+// Left is how much of the current file is still to be read.
+func (d *Download) Left() int64 { return d.left }
+
 func isLocal(name string) bool {
 	// Linux names need not be UTF-8, which ValidPath demands.
 	return len(name) <= MaxPathLength && !strings.Contains(name, "\x00") && fs.ValidPath(strings.ToValidUTF8(name, "?"))

@@ -15,8 +15,9 @@ import (
 )
 
 const (
-	pageSize  = 4096
-	chunkSize = 256 * pageSize
+	// PageSize is the smallest hole.
+	PageSize  = 4096
+	chunkSize = 256 * PageSize
 )
 
 // Walk calls visit with each run of pages that is not all zeros, in order. It
@@ -34,8 +35,8 @@ func Walk(f *os.File, visit func(offset int64, data []byte) error) error {
 		if err != nil {
 			return err
 		}
-		for offset = start &^ (pageSize - 1); offset < end; {
-			size := int(min(chunkSize, (end-offset+pageSize-1)&^(pageSize-1)))
+		for offset = start &^ (PageSize - 1); offset < end; {
+			size := int(min(chunkSize, (end-offset+PageSize-1)&^(PageSize-1)))
 			if len(chunk) < size {
 				chunk = make([]byte, size)
 			}
@@ -43,7 +44,7 @@ func Walk(f *os.File, visit func(offset int64, data []byte) error) error {
 			if err != nil && !errors.Is(err, io.EOF) {
 				return err
 			}
-			if err := visitRuns(offset, chunk[:n], visit); err != nil {
+			if err := Runs(offset, chunk[:n], visit); err != nil {
 				return err
 			}
 			offset += int64(size)
@@ -51,12 +52,13 @@ func Walk(f *os.File, visit func(offset int64, data []byte) error) error {
 	}
 }
 
-var zeroPage [pageSize]byte
+var zeroPage [PageSize]byte
 
-func visitRuns(offset int64, data []byte, visit func(int64, []byte) error) error {
+// Runs calls visit with each run of data's pages that is not all zeros. Data starts at offset.
+func Runs(offset int64, data []byte, visit func(int64, []byte) error) error {
 	start := 0
-	for at := 0; at < len(data); at += pageSize {
-		page := data[at:min(at+pageSize, len(data))]
+	for at := 0; at < len(data); at += PageSize {
+		page := data[at:min(at+PageSize, len(data))]
 		if !bytes.Equal(page, zeroPage[:len(page)]) {
 			continue
 		}
@@ -65,7 +67,7 @@ func visitRuns(offset int64, data []byte, visit func(int64, []byte) error) error
 				return err
 			}
 		}
-		start = at + pageSize
+		start = at + PageSize
 	}
 	if start < len(data) {
 		return visit(offset+int64(start), data[start:])
@@ -121,9 +123,9 @@ func Digest(path string) (string, error) {
 	hash := sha256.New()
 	hash.Write(binary.BigEndian.AppendUint64(nil, uint64(info.Size())))
 	err = Walk(f, func(offset int64, data []byte) error {
-		for at := 0; at < len(data); at += pageSize {
+		for at := 0; at < len(data); at += PageSize {
 			hash.Write(binary.BigEndian.AppendUint64(nil, uint64(offset)+uint64(at)))
-			hash.Write(data[at:min(at+pageSize, len(data))])
+			hash.Write(data[at:min(at+PageSize, len(data))])
 		}
 		return nil
 	})
