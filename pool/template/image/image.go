@@ -25,6 +25,14 @@ const (
 	E2BBase = "builtin:e2b-base"
 )
 
+// CheckBuiltin refuses a ref that starts with "builtin:" and names no built-in image. It passes any other.
+func CheckBuiltin(ref string) error {
+	if strings.HasPrefix(ref, "builtin:") && ref != Busybox && ref != E2BBase {
+		return errors.New("the built-in images are " + Busybox + " and " + E2BBase)
+	}
+	return nil
+}
+
 // ErrNotCached is Lookup's answer when nothing is stored under a key.
 var ErrNotCached = errors.New("not in the image cache")
 
@@ -80,8 +88,9 @@ func resolve(ctx context.Context, ref string, opts Options) (*Image, error) {
 		return c.busybox(ctx)
 	case ref == E2BBase:
 		return c.e2bBase(ctx)
-	case strings.HasPrefix(ref, "builtin:"):
-		return nil, errors.New("the built-in images are " + Busybox + " and " + E2BBase)
+	}
+	if err := CheckBuiltin(ref); err != nil {
+		return nil, err
 	}
 	path, pick, err := localSource(ref)
 	if err != nil {
