@@ -18,11 +18,15 @@ import (
 const (
 	reasonGuestLost   pool.Reason = "guest-lost"
 	reasonGuestHung   pool.Reason = "guest-hung"
+	reasonLostWrites  pool.Reason = "lost-writes"
 	reasonRungFailed  pool.Reason = "rung-failed"
 	reasonProofFailed pool.Reason = "proof-failed"
 )
 
-var errGuestLost = errors.New("the guest is no longer running")
+var (
+	errGuestLost  = errors.New("the guest is no longer running")
+	errLostWrites = errors.New("the host failed a write to the scratch disk: its own disk may be full")
+)
 
 // inPlaceOrder is the order in which rungs are carried out. A namespace is owned
 // by the one that a higher rung makes, and page-cache takes what the others freed.
@@ -68,6 +72,8 @@ func reasonFor(attempt receipt.Attempt, err error) pool.Reason {
 		return reasonProofFailed
 	case errors.Is(err, errGuestLost):
 		return reasonGuestLost
+	case errors.Is(err, errLostWrites):
+		return reasonLostWrites
 	case errors.Is(err, errHung):
 		return reasonGuestHung
 	default:
@@ -92,8 +98,21 @@ func (c *climb) inPlace(ctx context.Context, level driver.Level) (receipt.Attemp
 				err = c.rung(ctx, attempt, rung, c.ladder.hang, func(ctx context.Context) error { return c.machine.Discard(ctx, rung) })
 			}
 		}
-		return err
+		if err != nil {
+			return err
+		}
+		// Last, since the rungs write too.
+		return c.checkDisk(ctx)
 	})
+}
+
+// checkDisk fails unless the scratch disk is known to hold all that was written to it.
+func (c *climb) checkDisk(ctx context.Context) error {
+	lost, err := c.machine.LostWrites(ctx)
+	if lost {
+		return errLostWrites
+	}
+	return private("the scratch disk could not be checked", err)
 }
 
 func (c *climb) stop(ctx context.Context) error {
@@ -128,7 +147,11 @@ func (c *climb) fromSnapshot(ctx context.Context) (receipt.Attempt, error) {
 			return err
 		}
 		hang := restoreHang + warmupHang*time.Duration(len(c.ladder.template.Config.Warmup))
-		return private("the template's warmup failed", c.step(ctx, "warm", hang, c.machine.Warm))
+		err = c.step(ctx, "warm", hang, c.machine.Warm)
+		if err != nil || len(c.ladder.template.Config.Warmup) == 0 {
+			return private("the template's warmup failed", err)
+		}
+		return c.checkDisk(ctx)
 	})
 }
 

@@ -181,3 +181,11 @@ func TestEachRungHasASpanInTheLeasesTraceAndATiming(t *testing.T) {
 		expect(t, "rungs timed, with the first restore", testutil.CollectAndCount(metrics.rungs), 3)
 	})
 }
+
+func TestAMachineThatLostWritesIsNotReusedInPlace(t *testing.T) {
+	withLease(t, driver.LevelFilesystem, Config{}, func(t *testing.T, l leased) {
+		l.claim.Instance.machine.(*fake).lostWrites = true
+		r, _ := l.release(t)
+		expect(t, "receipt", fmt.Sprintln(r.Escalation, r.Proved, r.ReusableBy), "lost-writes m1 any\n")
+	})
+}

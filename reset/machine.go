@@ -19,6 +19,7 @@ type machine interface {
 	Alive() bool
 	Warm(context.Context) error
 	Discard(ctx context.Context, rung driver.Level) error
+	LostWrites(context.Context) (bool, error)
 	Destroy(context.Context) error
 
 	incarnation() pool.Incarnation

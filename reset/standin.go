@@ -43,6 +43,8 @@ type standIn struct {
 
 func (standIn) Warm(context.Context) error { return nil }
 
+func (standIn) LostWrites(context.Context) (bool, error) { return false, nil }
+
 func (s standIn) prove(context.Context, driver.Level, machine, []proofs.Credential) receipt.Proofs {
 	return s.earned
 }

@@ -80,6 +80,7 @@ type fake struct {
 	exited  chan struct{}
 
 	dead, destroyed, held bool
+	lostWrites            bool
 	destroys              atomic.Int32
 	// users have run code here, and running is whether their processes still do.
 	users   []user
@@ -164,6 +165,12 @@ func (m *fake) Discard(ctx context.Context, rung driver.Level) error {
 			m.discarded = append(m.discarded, rung)
 		}
 	})
+}
+
+func (m *fake) LostWrites(context.Context) (bool, error) {
+	m.world.Lock()
+	defer m.world.Unlock()
+	return m.lostWrites, nil
 }
 
 func (m *fake) Warm(ctx context.Context) error { return m.do(ctx, "warm") }

@@ -119,6 +119,12 @@ type Machine interface {
 	Wake(ctx context.Context) error
 	// WipeScratch returns the scratch disk to its empty state. The guest has let go of it.
 	WipeScratch(ctx context.Context) error
+	// ScratchFile is the host path of the sparse file that is the scratch disk.
+	ScratchFile() string
+	// LostWrites reports whether the host has failed a request to the scratch
+	// disk since the machine started, whichever service started it. It is cheap,
+	// and does not ask the guest. An error means that nobody can tell.
+	LostWrites(ctx context.Context) (bool, error)
 	// Inspect asks the VMM or the kernel, never the Spec, what the machine has.
 	Inspect(ctx context.Context) (Facts, error)
 	// Destroy kills and reaps the process, and removes its folder and all else

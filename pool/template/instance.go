@@ -9,9 +9,13 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/warmpool/warmpool/pool/driver"
 	"github.com/warmpool/warmpool/pool/driver/process"
+	"github.com/warmpool/warmpool/pool/driver/sparse"
 	"github.com/warmpool/warmpool/pool/guest"
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
@@ -176,6 +180,33 @@ func (i *Instance) Discard(ctx context.Context, rung driver.Level) error {
 	default:
 		return fmt.Errorf("%s is not a rung that is done in place", rung)
 	}
+}
+
+// askHang is how long a VMM may take to answer a question.
+const askHang = 30 * time.Second
+
+// LostWrites reports whether the host has failed a write or read of the scratch
+// disk, so that the guest's files may not hold what was written to them. Once
+// true it stays so. An error means that nobody can tell.
+func (i *Instance) LostWrites(ctx context.Context) (bool, error) {
+	// A question that is cut short costs the connection to the VMM.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), askHang)
+	defer cancel()
+	refused, machineErr := i.Machine.LostWrites(ctx)
+	dropped, fileErr := sparse.Lost(i.Machine.ScratchFile())
+	if refused || dropped {
+		return true, nil
+	}
+	return false, errors.Join(machineErr, fileErr)
+}
+
+// DiskUsed is how many bytes of the host's disk the scratch disk holds now.
+func (i *Instance) DiskUsed() (int64, error) {
+	var stat unix.Stat_t
+	if err := unix.Stat(i.Machine.ScratchFile(), &stat); err != nil {
+		return 0, fmt.Errorf("measure the scratch disk: %w", err)
+	}
+	return stat.Blocks * 512, nil
 }
 
 // Alive asks the host, not the guest, whether the instance could serve a lease.

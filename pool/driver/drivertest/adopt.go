@@ -72,6 +72,8 @@ func checkAdoption(t *testing.T, config template.Config) {
 		t.Errorf("alive: %v; facts: %+v, %v", g.Alive(), facts, err)
 	}
 
+	g.expectNothingLost()
+
 	numbers, err := g.Guest.Commands(g.ctx())
 	if err != nil || len(numbers) != 1 {
 		t.Fatalf("commands: %v, %v", numbers, err)

@@ -36,11 +36,18 @@ func (g guest) expectClean() *wire.Report {
 	return report
 }
 
-func (g guest) allocated(path string) int64 {
+func (g guest) allocated() int64 {
 	g.t.Helper()
-	var stat syscall.Stat_t
-	g.must(syscall.Stat(path, &stat))
-	return stat.Blocks * 512
+	used, err := g.DiskUsed()
+	g.must(err)
+	return used
+}
+
+func (g guest) expectNothingLost() {
+	g.t.Helper()
+	if lost, err := g.LostWrites(g.ctx()); lost || err != nil {
+		g.t.Errorf("writes were lost: %t, %v", lost, err)
+	}
 }
 
 var machineChecks = []check{
@@ -62,7 +69,7 @@ var machineChecks = []check{
 		}
 		root, err := template.Identify(facts.Root)
 		g.must(err)
-		if facts.Caps != caps || !facts.RootReadOnly || root != g.Template.Root.ID || len(facts.NetworkDevices) > 0 {
+		if facts.Caps != caps || !facts.RootReadOnly || root != g.Template.Root.ID || len(facts.NetworkDevices) > 0 || facts.Scratch != g.Machine.ScratchFile() {
 			g.t.Errorf("%+v", facts)
 		}
 	}},
@@ -91,8 +98,6 @@ var machineChecks = []check{
 		}
 	}},
 	{"RungsDiscardInPlace", func(g guest) {
-		facts, err := g.Machine.Inspect(g.ctx())
-		g.must(err)
 		for range 2 {
 			g.must(g.Begin(g.ctx(), []string{"LEASE=yes"}))
 			g.sh(`yes | dd of=/var/big bs=1M count=20 iflag=fullblock; touch /dev/shm/x; rm /bin/ls; mount -t tmpfs x /root; hostname taken
@@ -116,11 +121,12 @@ var machineChecks = []check{
 			g.expectClean()
 			const emptyDisk = 8 << 20
 			if g.Template.Driver.Boundary == driver.BoundaryUserKernel { // gVisor gives a deleted file's pages back in its own time.
-				g.eventually(func() bool { return g.Machine.WipeScratch(g.ctx()) == nil && g.allocated(facts.Scratch) <= emptyDisk })
+				g.eventually(func() bool { return g.Machine.WipeScratch(g.ctx()) == nil && g.allocated() <= emptyDisk })
 			}
-			if size := g.allocated(facts.Scratch); size > emptyDisk {
+			if size := g.allocated(); size > emptyDisk {
 				g.t.Errorf("the scratch disk still holds %d bytes", size)
 			}
+			g.expectNothingLost()
 			g.expect("ls -A /var/big /dev/shm 2>/dev/null | wc -l; hostname; echo $LEASE.", "1\n"+g.Hostname()+"\n.")
 		}
 	}},

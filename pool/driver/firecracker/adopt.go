@@ -2,6 +2,7 @@ package firecracker
 
 import (
 	"context"
+	"errors"
 	"net"
 	"os"
 
@@ -23,6 +24,9 @@ func (*Driver) Adopt(_ context.Context, spec driver.Spec, dir string) (_ driver.
 	}
 	if m.jail.root, err = os.OpenFile(m.proc("root"), unix.O_PATH|unix.O_DIRECTORY, 0); err != nil {
 		return nil, err
+	}
+	if err := m.openMetrics(); err != nil {
+		return nil, errors.Join(err, m.jail.root.Close())
 	}
 	m.api = newAPI(m.dialAPI)
 	return m, nil

@@ -129,6 +129,13 @@ func (a api) config(ctx context.Context) (*models.FullVMConfiguration, error) {
 	return response.Payload, nil
 }
 
+func (a api) flushMetrics(ctx context.Context) error {
+	_, err := a.ops.CreateSyncAction(ops.NewCreateSyncActionParamsWithContext(ctx).WithInfo(&models.InstanceActionInfo{
+		ActionType: new(models.InstanceActionInfoActionTypeFlushMetrics),
+	}))
+	return fault("have the VMM write its metrics", err)
+}
+
 // fault names the step that failed.
 func fault(step string, err error) error {
 	if err == nil {

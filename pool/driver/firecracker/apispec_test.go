@@ -135,7 +135,8 @@ func TestEveryRequestFollowsTheAPISpec(t *testing.T) {
 	m := f.restore(f.snapshot())
 	_, dialled := m.Dial(ctx)
 	_, inspected := m.Inspect(ctx)
-	must(t, errors.Join(dialled, inspected, m.Park(ctx), m.Wake(ctx), m.WipeScratch(ctx), m.Destroy(ctx)))
+	_, asked := m.LostWrites(ctx)
+	must(t, errors.Join(dialled, inspected, asked, m.Park(ctx), m.Wake(ctx), m.WipeScratch(ctx), m.Destroy(ctx)))
 
 	logs, err := os.ReadDir(f.logs)
 	must(t, err)
@@ -155,7 +156,7 @@ func TestEveryRequestFollowsTheAPISpec(t *testing.T) {
 	}
 	slices.Sort(sent)
 	want := []string{
-		"loadSnapshot getExportVmConfig",
+		"loadSnapshot getExportVmConfig createSyncAction",
 		"putMachineConfiguration putGuestBootSource putGuestDriveByID putGuestVsock createSyncAction patchVm createSnapshot",
 	}
 	if !slices.Equal(sent, want) {

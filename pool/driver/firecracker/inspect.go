@@ -46,7 +46,7 @@ func (m *machine) Inspect(ctx context.Context) (driver.Facts, error) {
 			Disk:   scratch.info.Size(),
 		},
 		CapsSource: "Firecracker's /vm/config, the VMM's cgroup and the size of its open scratch disk",
-		Root:       root.pathOr(m.spec.Root), RootReadOnly: !root.writable, Scratch: scratch.pathOr(m.path(scratchFile)),
+		Root:       root.pathOr(m.spec.Root), RootReadOnly: !root.writable, Scratch: scratch.pathOr(m.ScratchFile()),
 	}
 	for _, device := range config.NetworkInterfaces {
 		if device != nil {

@@ -25,6 +25,7 @@ const (
 	memoryFile  = "memory"
 	apiSocket   = "api.sock"
 	vsockSocket = "vsock.sock"
+	metricsPipe = "metrics"
 )
 
 // The kernel numbers namespaces upward from firstNamespace, and no two that
@@ -74,6 +75,10 @@ func buildJail(base, root string, bindings []binding) (*jail, error) {
 			return nil, err
 		}
 	}
+	pipe := filepath.Join(root, metricsPipe)
+	if err := errors.Join(unix.Mkfifo(pipe, 0o600), os.Chown(pipe, user, user)); err != nil {
+		return nil, fmt.Errorf("make the pipe for metrics: %w", err)
+	}
 	handle, err := os.OpenFile(root, unix.O_PATH|unix.O_DIRECTORY, 0)
 	if err != nil {
 		return nil, err
@@ -116,21 +121,28 @@ func (b binding) bind(target string, user int) error {
 	return spawn.Mount("", target, "", flags, "")
 }
 
-// dial connects to a socket in the jail. It goes through a descriptor, so that
-// the length of the state folder's path does not matter and a link that the
-// VMM made leads nowhere.
-func (j *jail) dial(ctx context.Context, name string) (net.Conn, error) {
+// open gives a descriptor of a file in the jail. A link that the VMM made leads nowhere.
+func (j *jail) open(name string, flags int) (file int, err error) {
 	root, err := j.root.SyscallConn()
 	if err != nil {
-		return nil, err
+		return -1, err
 	}
-	var socket int
 	if closed := root.Control(func(fd uintptr) {
-		socket, err = unix.Openat(int(fd), name, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+		file, err = unix.Openat(int(fd), name, flags|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	}); closed != nil {
-		return nil, errEnded
+		return -1, errEnded
 	} else if err != nil {
-		return nil, &os.PathError{Op: "open", Path: name, Err: err}
+		return -1, &os.PathError{Op: "open", Path: name, Err: err}
+	}
+	return file, nil
+}
+
+// dial connects to a socket in the jail. It goes through a descriptor, so that
+// the length of the state folder's path does not matter.
+func (j *jail) dial(ctx context.Context, name string) (net.Conn, error) {
+	socket, err := j.open(name, unix.O_PATH)
+	if err != nil {
+		return nil, err
 	}
 	defer func() { _ = unix.Close(socket) }()
 	return new(net.Dialer).DialContext(ctx, "unix", "/proc/self/fd/"+strconv.Itoa(socket))

@@ -34,6 +34,8 @@ type machine struct {
 	group  *cgroup.Group
 	jail   *jail
 	api    api
+	// metrics is nil for an adopted VMM that writes none.
+	metrics *metrics
 
 	// mu guards channel, the connection that Dial last returned.
 	mu      sync.Mutex
@@ -87,7 +89,7 @@ func (m *machine) explain(cause error) error {
 // startVMM returns once the VMM answers.
 func (m *machine) startVMM(ctx context.Context, d *Driver, l launch) (err error) {
 	id, base := filepath.Base(m.dir), m.path("jail")
-	if err := errors.Join(ctx.Err(), os.Mkdir(base, 0o700), sparse.CopyFile(m.path(scratchFile), l.scratch)); err != nil {
+	if err := errors.Join(ctx.Err(), os.Mkdir(base, 0o700), sparse.CopyFile(m.ScratchFile(), l.scratch)); err != nil {
 		return err
 	}
 	if m.group, err = cgroup.Create(m.dir, l.limits); err != nil {
@@ -98,21 +100,21 @@ func (m *machine) startVMM(ctx context.Context, d *Driver, l launch) (err error)
 	cmd.Env, cmd.Stdout, cmd.Stderr = []string{}, m.Writer, m.Writer
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Cloneflags: syscall.CLONE_NEWPID | syscall.CLONE_NEWIPC | syscall.CLONE_NEWUTS}
 	prepare := func() (err error) {
-		bindings := append([]binding{{rootFile, m.spec.Root, false}, {scratchFile, m.path(scratchFile), true}}, l.bindings...)
+		bindings := append([]binding{{rootFile, m.spec.Root, false}, {scratchFile, m.ScratchFile(), true}}, l.bindings...)
 		if m.jail, err = buildJail(base, filepath.Join(base, filepath.Base(d.firecracker), id, "root"), bindings); err != nil {
 			return err
 		}
 		user := strconv.Itoa(m.jail.user)
 		cmd.Args = append(cmd.Args, "--id", id, "--exec-file", d.firecracker, "--uid", user, "--gid", user, "--chroot-base-dir", base,
 			"--resource-limit", "fsize="+strconv.FormatInt(max(m.spec.Caps.Disk, l.limits.Memory), 10),
-			"--", "--api-sock", apiSocket, "--level", "Error")
+			"--", "--api-sock", apiSocket, "--metrics-path", metricsPipe, "--level", "Error")
 		return nil
 	}
 	if err := m.group.Start(cmd, prepare); err != nil {
 		return err
 	}
 	m.Child = process.Watch(cmd.Process.Pid)
-	if err := errors.Join(cmd.Process.Release(), m.Writer.Close(), m.Record(m.dir)); err != nil {
+	if err := errors.Join(cmd.Process.Release(), m.Writer.Close(), m.Record(m.dir), m.openMetrics()); err != nil {
 		return err
 	}
 	m.api = newAPI(m.dialAPI)
@@ -139,6 +141,8 @@ func (m *machine) await(ctx context.Context, maxPause time.Duration, dial func(c
 
 func (m *machine) path(name string) string { return filepath.Join(m.dir, name) }
 
+func (m *machine) ScratchFile() string { return m.path(scratchFile) }
+
 func (m *machine) proc(name string) string {
 	return filepath.Join("/proc", strconv.Itoa(m.PID()), name)
 }
@@ -149,7 +153,7 @@ func (m *machine) Park(context.Context) error { return nil }
 func (m *machine) Wake(context.Context) error { return nil }
 
 func (m *machine) WipeScratch(context.Context) error {
-	return sparse.CopyFile(m.path(scratchFile), m.spec.Scratch)
+	return sparse.CopyFile(m.ScratchFile(), m.spec.Scratch)
 }
 
 // Destroy also takes a machine that was only partly started. The jail's mounts go with the process.
@@ -159,12 +163,15 @@ func (m *machine) Destroy(ctx context.Context) error {
 		killed = m.Kill(ctx)
 	}
 	m.replaceChannel(nil)
+	if m.metrics != nil {
+		m.metrics.close()
+	}
 	if m.jail != nil {
 		_ = m.jail.root.Close()
 	}
 	if err := cgroup.RemoveRecorded(ctx, m.dir); err != nil {
 		// The cgroup's record stays for the next try, but not what the guest wrote.
-		return errors.Join(killed, err, m.Close(), os.RemoveAll(m.path(scratchFile)))
+		return errors.Join(killed, err, m.Close(), os.RemoveAll(m.ScratchFile()))
 	}
 	return errors.Join(killed, m.Close(), os.RemoveAll(m.dir))
 }

@@ -46,6 +46,7 @@ func runStandIn(logs string) error {
 	// It knows no flag that would weaken seccomp, and so fails on one.
 	vmmFlags := flag.NewFlagSet("firecracker", flag.ExitOnError)
 	socket := vmmFlags.String("api-sock", "", "")
+	pipe := vmmFlags.String("metrics-path", "", "")
 	vmmFlags.String("level", "", "")
 	_ = vmmFlags.Parse(flags.Args())
 
@@ -68,12 +69,17 @@ func runStandIn(logs string) error {
 	if err != nil {
 		return err
 	}
-	return http.Serve(listener, &standIn{log: json.NewEncoder(log)})
+	metrics, err := os.OpenFile(*pipe, os.O_RDWR, 0)
+	if err != nil {
+		return err
+	}
+	return http.Serve(listener, &standIn{log: json.NewEncoder(log), metrics: metrics})
 }
 
 type standIn struct {
-	log   *json.Encoder
-	disks []*os.File
+	log     *json.Encoder
+	disks   []*os.File
+	metrics *os.File
 	// config is what /vm/config answers, and what a snapshot holds.
 	config struct {
 		Machine json.RawMessage   `json:"machine-config"`
@@ -128,6 +134,9 @@ func (s *standIn) apply(path string, body []byte) error {
 		s.config.Drives = append(s.config.Drives, body)
 	case path == "/vsock":
 		s.config.Vsock = body
+	case path == "/actions" && strings.Contains(string(body), "FlushMetrics"):
+		_, err := s.metrics.WriteString(metricsLine(0, 0))
+		return err
 	case path == "/actions":
 		return s.openDevices()
 	case path == "/snapshot/create":
@@ -141,6 +150,10 @@ func (s *standIn) apply(path string, body []byte) error {
 		return s.openDevices()
 	}
 	return nil
+}
+
+func metricsLine(failed, missed int) string {
+	return fmt.Sprintf(`{"block_scratch":{"invalid_reqs_count":%d},"logger":{"missed_metrics_count":%d}}`+"\n", failed, missed)
 }
 
 func readable(path string) error {

@@ -56,7 +56,7 @@ func (d *Driver) start(ctx context.Context, spec driver.Spec, dir string, l laun
 			err = errors.Join(err, m.Destroy(context.WithoutCancel(ctx)))
 		}
 	}()
-	if err := sparse.CopyFile(m.scratch(), l.scratch); err != nil {
+	if err := sparse.CopyFile(m.ScratchFile(), l.scratch); err != nil {
 		return nil, err
 	}
 	j := &l.jail
@@ -131,7 +131,7 @@ func (m *machine) explain(cause error) error {
 	return cause
 }
 
-func (m *machine) scratch() string { return filepath.Join(m.dir, jailedScratch) }
+func (m *machine) ScratchFile() string { return filepath.Join(m.dir, jailedScratch) }
 
 func (m *machine) Dial(ctx context.Context) (io.ReadWriteCloser, error) {
 	m.mu.Lock()
@@ -165,7 +165,7 @@ func (m *machine) setParked(ctx context.Context, parked bool, verb string) error
 }
 
 func (m *machine) WipeScratch(context.Context) error {
-	return sparse.CopyFile(m.scratch(), m.emptyScratch)
+	return sparse.CopyFile(m.ScratchFile(), m.emptyScratch)
 }
 
 func (m *machine) Inspect(ctx context.Context) (driver.Facts, error) {
@@ -201,7 +201,7 @@ func (m *machine) Inspect(ctx context.Context) (driver.Facts, error) {
 		case drive.Device == "root" && file == jailedRoot:
 			facts.Root, facts.RootReadOnly = fmt.Sprintf("/proc/%d/root%s", m.PID(), file), drive.Inserted.ReadOnly
 		case drive.Device == "scratch" && file == jailedScratch:
-			facts.Scratch, facts.Caps.Disk = m.scratch(), drive.Inserted.Image.Size
+			facts.Scratch, facts.Caps.Disk = m.ScratchFile(), drive.Inserted.Image.Size
 		default:
 			return facts, fmt.Errorf("QEMU has a drive %q that it was not given", drive.Device)
 		}

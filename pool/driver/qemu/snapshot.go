@@ -97,7 +97,7 @@ func (b *booted) Save(ctx context.Context, dir string) error {
 	return errors.Join(
 		os.WriteFile(filepath.Join(dir, stateFile), state, 0o600),
 		sparse.CopyFile(filepath.Join(dir, ramFile), pathOf(b.ram)),
-		sparse.CopyFile(filepath.Join(dir, scratchFile), b.scratch()),
+		sparse.CopyFile(filepath.Join(dir, scratchFile), b.ScratchFile()),
 	)
 }
 
