@@ -33,6 +33,15 @@ const (
 	OutputStored   = "stored"
 	OutputMissing  = "missing"
 	OutputFailed   = "failed"
+	// OutputDeleted was stored, and then deleted on request. The receipt still says "stored".
+	OutputDeleted = "deleted"
+)
+
+// What the host saw of an ended lease's disk.
+const (
+	DiskIntact     = "intact"
+	DiskWritesLost = "writes-lost"
+	DiskUnknown    = "unknown"
 )
 
 // The states of a template.

@@ -58,6 +58,9 @@ const (
 	// LeaseServiceListDenialsProcedure is the fully-qualified name of the LeaseService's ListDenials
 	// RPC.
 	LeaseServiceListDenialsProcedure = "/warmpool.v1.LeaseService/ListDenials"
+	// LeaseServiceDeleteOutputsProcedure is the fully-qualified name of the LeaseService's
+	// DeleteOutputs RPC.
+	LeaseServiceDeleteOutputsProcedure = "/warmpool.v1.LeaseService/DeleteOutputs"
 )
 
 // LeaseServiceClient is a client for the warmpool.v1.LeaseService service.
@@ -83,6 +86,8 @@ type LeaseServiceClient interface {
 	ReplaceSecret(context.Context, *ReplaceSecretRequest) (*ReplaceSecretResponse, error)
 	// ListDenials returns what the broker refused the lease.
 	ListDenials(context.Context, *ListDenialsRequest) (*ListDenialsResponse, error)
+	// DeleteOutputs deletes what is stored of an ended lease's outputs. Its receipt stays. It may be repeated.
+	DeleteOutputs(context.Context, *DeleteOutputsRequest) (*DeleteOutputsResponse, error)
 }
 
 // NewLeaseServiceClient constructs a client for the warmpool.v1.LeaseService service. By default,
@@ -162,6 +167,12 @@ func NewLeaseServiceClient(httpClient connect.HTTPClient, baseURL string, opts .
 			connect.WithSchema(leaseServiceMethods.ByName("ListDenials")),
 			connect.WithClientOptions(opts...),
 		),
+		deleteOutputs: connect.NewClient[DeleteOutputsRequest, DeleteOutputsResponse](
+			httpClient,
+			baseURL+LeaseServiceDeleteOutputsProcedure,
+			connect.WithSchema(leaseServiceMethods.ByName("DeleteOutputs")),
+			connect.WithClientOptions(opts...),
+		),
 	}
 }
 
@@ -178,6 +189,7 @@ type leaseServiceClient struct {
 	tightenEgress *connect.Client[TightenEgressRequest, TightenEgressResponse]
 	replaceSecret *connect.Client[ReplaceSecretRequest, ReplaceSecretResponse]
 	listDenials   *connect.Client[ListDenialsRequest, ListDenialsResponse]
+	deleteOutputs *connect.Client[DeleteOutputsRequest, DeleteOutputsResponse]
 }
 
 // Acquire calls warmpool.v1.LeaseService.Acquire.
@@ -279,6 +291,15 @@ func (c *leaseServiceClient) ListDenials(ctx context.Context, req *ListDenialsRe
 	return nil, err
 }
 
+// DeleteOutputs calls warmpool.v1.LeaseService.DeleteOutputs.
+func (c *leaseServiceClient) DeleteOutputs(ctx context.Context, req *DeleteOutputsRequest) (*DeleteOutputsResponse, error) {
+	response, err := c.deleteOutputs.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
 // LeaseServiceHandler is an implementation of the warmpool.v1.LeaseService service.
 type LeaseServiceHandler interface {
 	// Acquire leases a proved instance, waiting for one up to `wait`.
@@ -302,6 +323,8 @@ type LeaseServiceHandler interface {
 	ReplaceSecret(context.Context, *ReplaceSecretRequest) (*ReplaceSecretResponse, error)
 	// ListDenials returns what the broker refused the lease.
 	ListDenials(context.Context, *ListDenialsRequest) (*ListDenialsResponse, error)
+	// DeleteOutputs deletes what is stored of an ended lease's outputs. Its receipt stays. It may be repeated.
+	DeleteOutputs(context.Context, *DeleteOutputsRequest) (*DeleteOutputsResponse, error)
 }
 
 // NewLeaseServiceHandler builds an HTTP handler from the service implementation. It returns the
@@ -377,6 +400,12 @@ func NewLeaseServiceHandler(svc LeaseServiceHandler, opts ...connect.HandlerOpti
 		connect.WithSchema(leaseServiceMethods.ByName("ListDenials")),
 		connect.WithHandlerOptions(opts...),
 	)
+	leaseServiceDeleteOutputsHandler := connect.NewUnaryHandlerSimple(
+		LeaseServiceDeleteOutputsProcedure,
+		svc.DeleteOutputs,
+		connect.WithSchema(leaseServiceMethods.ByName("DeleteOutputs")),
+		connect.WithHandlerOptions(opts...),
+	)
 	return "/warmpool.v1.LeaseService/", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch r.URL.Path {
 		case LeaseServiceAcquireProcedure:
@@ -401,6 +430,8 @@ func NewLeaseServiceHandler(svc LeaseServiceHandler, opts ...connect.HandlerOpti
 			leaseServiceReplaceSecretHandler.ServeHTTP(w, r)
 		case LeaseServiceListDenialsProcedure:
 			leaseServiceListDenialsHandler.ServeHTTP(w, r)
+		case LeaseServiceDeleteOutputsProcedure:
+			leaseServiceDeleteOutputsHandler.ServeHTTP(w, r)
 		default:
 			http.NotFound(w, r)
 		}
@@ -452,4 +483,8 @@ func (UnimplementedLeaseServiceHandler) ReplaceSecret(context.Context, *ReplaceS
 
 func (UnimplementedLeaseServiceHandler) ListDenials(context.Context, *ListDenialsRequest) (*ListDenialsResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("warmpool.v1.LeaseService.ListDenials is not implemented"))
+}
+
+func (UnimplementedLeaseServiceHandler) DeleteOutputs(context.Context, *DeleteOutputsRequest) (*DeleteOutputsResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("warmpool.v1.LeaseService.DeleteOutputs is not implemented"))
 }

@@ -479,7 +479,9 @@ type Lease struct {
 	Warm    bool   `protobuf:"varint,13,opt,name=warm,proto3" json:"warm,omitempty"`
 	TraceId string `protobuf:"bytes,14,opt,name=trace_id,json=traceId,proto3" json:"trace_id,omitempty"`
 	// The ID of the node that runs it, in a pool of several.
-	Node          string `protobuf:"bytes,20,opt,name=node,proto3" json:"node,omitempty"`
+	Node string `protobuf:"bytes,20,opt,name=node,proto3" json:"node,omitempty"`
+	// Set once it has ended: "intact", "writes-lost" if the host failed to keep what it wrote, or "unknown".
+	Disk          string `protobuf:"bytes,21,opt,name=disk,proto3" json:"disk,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -615,6 +617,13 @@ func (x *Lease) GetTraceId() string {
 func (x *Lease) GetNode() string {
 	if x != nil {
 		return x.Node
+	}
+	return ""
+}
+
+func (x *Lease) GetDisk() string {
+	if x != nil {
+		return x.Disk
 	}
 	return ""
 }
@@ -1158,7 +1167,7 @@ func (x *Verdict) GetEvidence() *structpb.Struct {
 type Output struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Path  string                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
-	// "declared", "retrying", "stored", "missing" or "failed".
+	// "declared", "retrying", "stored", "missing", "failed" or "deleted".
 	State string `protobuf:"bytes,2,opt,name=state,proto3" json:"state,omitempty"`
 	// "file", or "tar" for a folder.
 	Format    string `protobuf:"bytes,3,opt,name=format,proto3" json:"format,omitempty"`
@@ -1169,7 +1178,9 @@ type Output struct {
 	Location string `protobuf:"bytes,6,opt,name=location,proto3" json:"location,omitempty"`
 	Error    string `protobuf:"bytes,7,opt,name=error,proto3" json:"error,omitempty"`
 	// While retrying, when the service will give up and reset the instance.
-	HeldUntil     *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=held_until,json=heldUntil,proto3" json:"held_until,omitempty"`
+	HeldUntil *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=held_until,json=heldUntil,proto3" json:"held_until,omitempty"`
+	// What counts against the tenant's storage: holes do not. Where it is absent, size_bytes counts.
+	StoredBytes   *uint64 `protobuf:"varint,9,opt,name=stored_bytes,json=storedBytes,proto3,oneof" json:"stored_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1260,6 +1271,101 @@ func (x *Output) GetHeldUntil() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *Output) GetStoredBytes() uint64 {
+	if x != nil && x.StoredBytes != nil {
+		return *x.StoredBytes
+	}
+	return 0
+}
+
+type DeleteOutputsRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Lease         string                 `protobuf:"bytes,1,opt,name=lease,proto3" json:"lease,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DeleteOutputsRequest) Reset() {
+	*x = DeleteOutputsRequest{}
+	mi := &file_warmpool_v1_leases_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DeleteOutputsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DeleteOutputsRequest) ProtoMessage() {}
+
+func (x *DeleteOutputsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_warmpool_v1_leases_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DeleteOutputsRequest.ProtoReflect.Descriptor instead.
+func (*DeleteOutputsRequest) Descriptor() ([]byte, []int) {
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *DeleteOutputsRequest) GetLease() string {
+	if x != nil {
+		return x.Lease
+	}
+	return ""
+}
+
+type DeleteOutputsResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Lease         *Lease                 `protobuf:"bytes,1,opt,name=lease,proto3" json:"lease,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DeleteOutputsResponse) Reset() {
+	*x = DeleteOutputsResponse{}
+	mi := &file_warmpool_v1_leases_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DeleteOutputsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DeleteOutputsResponse) ProtoMessage() {}
+
+func (x *DeleteOutputsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_warmpool_v1_leases_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DeleteOutputsResponse.ProtoReflect.Descriptor instead.
+func (*DeleteOutputsResponse) Descriptor() ([]byte, []int) {
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *DeleteOutputsResponse) GetLease() *Lease {
+	if x != nil {
+		return x.Lease
+	}
+	return nil
+}
+
 type RenewRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Lease string                 `protobuf:"bytes,1,opt,name=lease,proto3" json:"lease,omitempty"`
@@ -1271,7 +1377,7 @@ type RenewRequest struct {
 
 func (x *RenewRequest) Reset() {
 	*x = RenewRequest{}
-	mi := &file_warmpool_v1_leases_proto_msgTypes[13]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1283,7 +1389,7 @@ func (x *RenewRequest) String() string {
 func (*RenewRequest) ProtoMessage() {}
 
 func (x *RenewRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_leases_proto_msgTypes[13]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1296,7 +1402,7 @@ func (x *RenewRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewRequest.ProtoReflect.Descriptor instead.
 func (*RenewRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{13}
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *RenewRequest) GetLease() string {
@@ -1322,7 +1428,7 @@ type RenewResponse struct {
 
 func (x *RenewResponse) Reset() {
 	*x = RenewResponse{}
-	mi := &file_warmpool_v1_leases_proto_msgTypes[14]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1334,7 +1440,7 @@ func (x *RenewResponse) String() string {
 func (*RenewResponse) ProtoMessage() {}
 
 func (x *RenewResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_leases_proto_msgTypes[14]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1347,7 +1453,7 @@ func (x *RenewResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewResponse.ProtoReflect.Descriptor instead.
 func (*RenewResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{14}
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *RenewResponse) GetLease() *Lease {
@@ -1368,7 +1474,7 @@ type ReleaseRequest struct {
 
 func (x *ReleaseRequest) Reset() {
 	*x = ReleaseRequest{}
-	mi := &file_warmpool_v1_leases_proto_msgTypes[15]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1380,7 +1486,7 @@ func (x *ReleaseRequest) String() string {
 func (*ReleaseRequest) ProtoMessage() {}
 
 func (x *ReleaseRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_leases_proto_msgTypes[15]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1393,7 +1499,7 @@ func (x *ReleaseRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseRequest.ProtoReflect.Descriptor instead.
 func (*ReleaseRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{15}
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ReleaseRequest) GetLease() string {
@@ -1421,7 +1527,7 @@ type ReleaseResponse struct {
 
 func (x *ReleaseResponse) Reset() {
 	*x = ReleaseResponse{}
-	mi := &file_warmpool_v1_leases_proto_msgTypes[16]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1433,7 +1539,7 @@ func (x *ReleaseResponse) String() string {
 func (*ReleaseResponse) ProtoMessage() {}
 
 func (x *ReleaseResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_leases_proto_msgTypes[16]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1446,7 +1552,7 @@ func (x *ReleaseResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseResponse.ProtoReflect.Descriptor instead.
 func (*ReleaseResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{16}
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ReleaseResponse) GetLease() *Lease {
@@ -1472,7 +1578,7 @@ type GetLeaseRequest struct {
 
 func (x *GetLeaseRequest) Reset() {
 	*x = GetLeaseRequest{}
-	mi := &file_warmpool_v1_leases_proto_msgTypes[17]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1484,7 +1590,7 @@ func (x *GetLeaseRequest) String() string {
 func (*GetLeaseRequest) ProtoMessage() {}
 
 func (x *GetLeaseRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_leases_proto_msgTypes[17]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1497,7 +1603,7 @@ func (x *GetLeaseRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetLeaseRequest.ProtoReflect.Descriptor instead.
 func (*GetLeaseRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{17}
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *GetLeaseRequest) GetLease() string {
@@ -1516,7 +1622,7 @@ type GetLeaseResponse struct {
 
 func (x *GetLeaseResponse) Reset() {
 	*x = GetLeaseResponse{}
-	mi := &file_warmpool_v1_leases_proto_msgTypes[18]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1528,7 +1634,7 @@ func (x *GetLeaseResponse) String() string {
 func (*GetLeaseResponse) ProtoMessage() {}
 
 func (x *GetLeaseResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_leases_proto_msgTypes[18]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1541,7 +1647,7 @@ func (x *GetLeaseResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetLeaseResponse.ProtoReflect.Descriptor instead.
 func (*GetLeaseResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{18}
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *GetLeaseResponse) GetLease() *Lease {
@@ -1570,7 +1676,7 @@ type ListLeasesRequest struct {
 
 func (x *ListLeasesRequest) Reset() {
 	*x = ListLeasesRequest{}
-	mi := &file_warmpool_v1_leases_proto_msgTypes[19]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1582,7 +1688,7 @@ func (x *ListLeasesRequest) String() string {
 func (*ListLeasesRequest) ProtoMessage() {}
 
 func (x *ListLeasesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_leases_proto_msgTypes[19]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1595,7 +1701,7 @@ func (x *ListLeasesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListLeasesRequest.ProtoReflect.Descriptor instead.
 func (*ListLeasesRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{19}
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ListLeasesRequest) GetState() string {
@@ -1665,7 +1771,7 @@ type ListLeasesResponse struct {
 
 func (x *ListLeasesResponse) Reset() {
 	*x = ListLeasesResponse{}
-	mi := &file_warmpool_v1_leases_proto_msgTypes[20]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1677,7 +1783,7 @@ func (x *ListLeasesResponse) String() string {
 func (*ListLeasesResponse) ProtoMessage() {}
 
 func (x *ListLeasesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_leases_proto_msgTypes[20]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1690,7 +1796,7 @@ func (x *ListLeasesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListLeasesResponse.ProtoReflect.Descriptor instead.
 func (*ListLeasesResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{20}
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ListLeasesResponse) GetLeases() []*Lease {
@@ -1718,7 +1824,7 @@ type GetReceiptRequest struct {
 
 func (x *GetReceiptRequest) Reset() {
 	*x = GetReceiptRequest{}
-	mi := &file_warmpool_v1_leases_proto_msgTypes[21]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1730,7 +1836,7 @@ func (x *GetReceiptRequest) String() string {
 func (*GetReceiptRequest) ProtoMessage() {}
 
 func (x *GetReceiptRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_leases_proto_msgTypes[21]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1743,7 +1849,7 @@ func (x *GetReceiptRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetReceiptRequest.ProtoReflect.Descriptor instead.
 func (*GetReceiptRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{21}
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *GetReceiptRequest) GetLease() string {
@@ -1771,7 +1877,7 @@ type GetReceiptResponse struct {
 
 func (x *GetReceiptResponse) Reset() {
 	*x = GetReceiptResponse{}
-	mi := &file_warmpool_v1_leases_proto_msgTypes[22]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1783,7 +1889,7 @@ func (x *GetReceiptResponse) String() string {
 func (*GetReceiptResponse) ProtoMessage() {}
 
 func (x *GetReceiptResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_leases_proto_msgTypes[22]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1796,7 +1902,7 @@ func (x *GetReceiptResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetReceiptResponse.ProtoReflect.Descriptor instead.
 func (*GetReceiptResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{22}
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *GetReceiptResponse) GetReceipt() *structpb.Struct {
@@ -1821,7 +1927,7 @@ type GetSigningKeyRequest struct {
 
 func (x *GetSigningKeyRequest) Reset() {
 	*x = GetSigningKeyRequest{}
-	mi := &file_warmpool_v1_leases_proto_msgTypes[23]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1833,7 +1939,7 @@ func (x *GetSigningKeyRequest) String() string {
 func (*GetSigningKeyRequest) ProtoMessage() {}
 
 func (x *GetSigningKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_leases_proto_msgTypes[23]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1846,7 +1952,7 @@ func (x *GetSigningKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSigningKeyRequest.ProtoReflect.Descriptor instead.
 func (*GetSigningKeyRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{23}
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{25}
 }
 
 type GetSigningKeyResponse struct {
@@ -1859,7 +1965,7 @@ type GetSigningKeyResponse struct {
 
 func (x *GetSigningKeyResponse) Reset() {
 	*x = GetSigningKeyResponse{}
-	mi := &file_warmpool_v1_leases_proto_msgTypes[24]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1871,7 +1977,7 @@ func (x *GetSigningKeyResponse) String() string {
 func (*GetSigningKeyResponse) ProtoMessage() {}
 
 func (x *GetSigningKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_leases_proto_msgTypes[24]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1884,7 +1990,7 @@ func (x *GetSigningKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSigningKeyResponse.ProtoReflect.Descriptor instead.
 func (*GetSigningKeyResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{24}
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *GetSigningKeyResponse) GetPublicKey() string {
@@ -1903,7 +2009,7 @@ type IssueTokenRequest struct {
 
 func (x *IssueTokenRequest) Reset() {
 	*x = IssueTokenRequest{}
-	mi := &file_warmpool_v1_leases_proto_msgTypes[25]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1915,7 +2021,7 @@ func (x *IssueTokenRequest) String() string {
 func (*IssueTokenRequest) ProtoMessage() {}
 
 func (x *IssueTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_leases_proto_msgTypes[25]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1928,7 +2034,7 @@ func (x *IssueTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use IssueTokenRequest.ProtoReflect.Descriptor instead.
 func (*IssueTokenRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{25}
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *IssueTokenRequest) GetLease() string {
@@ -1947,7 +2053,7 @@ type IssueTokenResponse struct {
 
 func (x *IssueTokenResponse) Reset() {
 	*x = IssueTokenResponse{}
-	mi := &file_warmpool_v1_leases_proto_msgTypes[26]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1959,7 +2065,7 @@ func (x *IssueTokenResponse) String() string {
 func (*IssueTokenResponse) ProtoMessage() {}
 
 func (x *IssueTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_leases_proto_msgTypes[26]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1972,7 +2078,7 @@ func (x *IssueTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use IssueTokenResponse.ProtoReflect.Descriptor instead.
 func (*IssueTokenResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{26}
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *IssueTokenResponse) GetToken() string {
@@ -1993,7 +2099,7 @@ type TightenEgressRequest struct {
 
 func (x *TightenEgressRequest) Reset() {
 	*x = TightenEgressRequest{}
-	mi := &file_warmpool_v1_leases_proto_msgTypes[27]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2005,7 +2111,7 @@ func (x *TightenEgressRequest) String() string {
 func (*TightenEgressRequest) ProtoMessage() {}
 
 func (x *TightenEgressRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_leases_proto_msgTypes[27]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2018,7 +2124,7 @@ func (x *TightenEgressRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TightenEgressRequest.ProtoReflect.Descriptor instead.
 func (*TightenEgressRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{27}
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *TightenEgressRequest) GetLease() string {
@@ -2044,7 +2150,7 @@ type TightenEgressResponse struct {
 
 func (x *TightenEgressResponse) Reset() {
 	*x = TightenEgressResponse{}
-	mi := &file_warmpool_v1_leases_proto_msgTypes[28]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2056,7 +2162,7 @@ func (x *TightenEgressResponse) String() string {
 func (*TightenEgressResponse) ProtoMessage() {}
 
 func (x *TightenEgressResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_leases_proto_msgTypes[28]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2069,7 +2175,7 @@ func (x *TightenEgressResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TightenEgressResponse.ProtoReflect.Descriptor instead.
 func (*TightenEgressResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{28}
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *TightenEgressResponse) GetLease() *Lease {
@@ -2090,7 +2196,7 @@ type ReplaceSecretRequest struct {
 
 func (x *ReplaceSecretRequest) Reset() {
 	*x = ReplaceSecretRequest{}
-	mi := &file_warmpool_v1_leases_proto_msgTypes[29]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2102,7 +2208,7 @@ func (x *ReplaceSecretRequest) String() string {
 func (*ReplaceSecretRequest) ProtoMessage() {}
 
 func (x *ReplaceSecretRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_leases_proto_msgTypes[29]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2115,7 +2221,7 @@ func (x *ReplaceSecretRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReplaceSecretRequest.ProtoReflect.Descriptor instead.
 func (*ReplaceSecretRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{29}
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *ReplaceSecretRequest) GetLease() string {
@@ -2147,7 +2253,7 @@ type ReplaceSecretResponse struct {
 
 func (x *ReplaceSecretResponse) Reset() {
 	*x = ReplaceSecretResponse{}
-	mi := &file_warmpool_v1_leases_proto_msgTypes[30]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2159,7 +2265,7 @@ func (x *ReplaceSecretResponse) String() string {
 func (*ReplaceSecretResponse) ProtoMessage() {}
 
 func (x *ReplaceSecretResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_leases_proto_msgTypes[30]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2172,7 +2278,7 @@ func (x *ReplaceSecretResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReplaceSecretResponse.ProtoReflect.Descriptor instead.
 func (*ReplaceSecretResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{30}
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{32}
 }
 
 type ListDenialsRequest struct {
@@ -2184,7 +2290,7 @@ type ListDenialsRequest struct {
 
 func (x *ListDenialsRequest) Reset() {
 	*x = ListDenialsRequest{}
-	mi := &file_warmpool_v1_leases_proto_msgTypes[31]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2196,7 +2302,7 @@ func (x *ListDenialsRequest) String() string {
 func (*ListDenialsRequest) ProtoMessage() {}
 
 func (x *ListDenialsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_leases_proto_msgTypes[31]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2209,7 +2315,7 @@ func (x *ListDenialsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDenialsRequest.ProtoReflect.Descriptor instead.
 func (*ListDenialsRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{31}
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *ListDenialsRequest) GetLease() string {
@@ -2230,7 +2336,7 @@ type ListDenialsResponse struct {
 
 func (x *ListDenialsResponse) Reset() {
 	*x = ListDenialsResponse{}
-	mi := &file_warmpool_v1_leases_proto_msgTypes[32]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2242,7 +2348,7 @@ func (x *ListDenialsResponse) String() string {
 func (*ListDenialsResponse) ProtoMessage() {}
 
 func (x *ListDenialsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_leases_proto_msgTypes[32]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2255,7 +2361,7 @@ func (x *ListDenialsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDenialsResponse.ProtoReflect.Descriptor instead.
 func (*ListDenialsResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{32}
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *ListDenialsResponse) GetDenials() []*Denial {
@@ -2287,7 +2393,7 @@ type Denial struct {
 
 func (x *Denial) Reset() {
 	*x = Denial{}
-	mi := &file_warmpool_v1_leases_proto_msgTypes[33]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2299,7 +2405,7 @@ func (x *Denial) String() string {
 func (*Denial) ProtoMessage() {}
 
 func (x *Denial) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_leases_proto_msgTypes[33]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2312,7 +2418,7 @@ func (x *Denial) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Denial.ProtoReflect.Descriptor instead.
 func (*Denial) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{33}
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *Denial) GetTime() *timestamppb.Timestamp {
@@ -2363,7 +2469,7 @@ type ErrorInfo struct {
 
 func (x *ErrorInfo) Reset() {
 	*x = ErrorInfo{}
-	mi := &file_warmpool_v1_leases_proto_msgTypes[34]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2375,7 +2481,7 @@ func (x *ErrorInfo) String() string {
 func (*ErrorInfo) ProtoMessage() {}
 
 func (x *ErrorInfo) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_leases_proto_msgTypes[34]
+	mi := &file_warmpool_v1_leases_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2388,7 +2494,7 @@ func (x *ErrorInfo) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ErrorInfo.ProtoReflect.Descriptor instead.
 func (*ErrorInfo) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{34}
+	return file_warmpool_v1_leases_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *ErrorInfo) GetReason() string {
@@ -2451,7 +2557,7 @@ const file_warmpool_v1_leases_proto_rawDesc = "" +
 	"\x04kind\x18\x03 \x01(\tR\x04kind\x12\x16\n" +
 	"\x06header\x18\x04 \x01(\tR\x06header\x12\x12\n" +
 	"\x04user\x18\x05 \x01(\tR\x04user\x12\x19\n" +
-	"\x05value\x18\x06 \x01(\tB\x03\x80\x01\x01R\x05value\"\xac\x04\n" +
+	"\x05value\x18\x06 \x01(\tB\x03\x80\x01\x01R\x05value\"\xc0\x04\n" +
 	"\x05Lease\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x121\n" +
@@ -2473,7 +2579,8 @@ const file_warmpool_v1_leases_proto_rawDesc = "" +
 	"\aoutputs\x18\f \x03(\v2\x13.warmpool.v1.OutputR\aoutputs\x12\x12\n" +
 	"\x04warm\x18\r \x01(\bR\x04warm\x12\x19\n" +
 	"\btrace_id\x18\x0e \x01(\tR\atraceId\x12\x12\n" +
-	"\x04node\x18\x14 \x01(\tR\x04node\"\xec\x04\n" +
+	"\x04node\x18\x14 \x01(\tR\x04node\x12\x12\n" +
+	"\x04disk\x18\x15 \x01(\tR\x04disk\"\xec\x04\n" +
 	"\bContract\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x18\n" +
 	"\asubject\x18\x02 \x01(\tR\asubject\x12\x15\n" +
@@ -2524,7 +2631,7 @@ const file_warmpool_v1_leases_proto_rawDesc = "" +
 	"\averdict\x18\x02 \x01(\tR\averdict\x12\x18\n" +
 	"\awitness\x18\x03 \x01(\tR\awitness\x12\x14\n" +
 	"\x05owner\x18\x04 \x01(\tR\x05owner\x123\n" +
-	"\bevidence\x18\x05 \x01(\v2\x17.google.protobuf.StructR\bevidence\"\xee\x01\n" +
+	"\bevidence\x18\x05 \x01(\v2\x17.google.protobuf.StructR\bevidence\"\xa7\x02\n" +
 	"\x06Output\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x12\x16\n" +
@@ -2535,7 +2642,13 @@ const file_warmpool_v1_leases_proto_rawDesc = "" +
 	"\blocation\x18\x06 \x01(\tR\blocation\x12\x14\n" +
 	"\x05error\x18\a \x01(\tR\x05error\x129\n" +
 	"\n" +
-	"held_until\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\theldUntil\"6\n" +
+	"held_until\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\theldUntil\x12&\n" +
+	"\fstored_bytes\x18\t \x01(\x04H\x00R\vstoredBytes\x88\x01\x01B\x0f\n" +
+	"\r_stored_bytes\",\n" +
+	"\x14DeleteOutputsRequest\x12\x14\n" +
+	"\x05lease\x18\x01 \x01(\tR\x05lease\"A\n" +
+	"\x15DeleteOutputsResponse\x12(\n" +
+	"\x05lease\x18\x01 \x01(\v2\x12.warmpool.v1.LeaseR\x05lease\"6\n" +
 	"\fRenewRequest\x12\x14\n" +
 	"\x05lease\x18\x01 \x01(\tR\x05lease\x12\x10\n" +
 	"\x03ttl\x18\x02 \x01(\tR\x03ttl\"9\n" +
@@ -2605,7 +2718,7 @@ const file_warmpool_v1_leases_proto_rawDesc = "" +
 	"\tErrorInfo\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\x12\x1f\n" +
 	"\vretry_after\x18\x02 \x01(\tR\n" +
-	"retryAfter2\xea\x06\n" +
+	"retryAfter2\xc2\a\n" +
 	"\fLeaseService\x12D\n" +
 	"\aAcquire\x12\x1b.warmpool.v1.AcquireRequest\x1a\x1c.warmpool.v1.AcquireResponse\x12>\n" +
 	"\x05Renew\x12\x19.warmpool.v1.RenewRequest\x1a\x1a.warmpool.v1.RenewResponse\x12D\n" +
@@ -2620,7 +2733,8 @@ const file_warmpool_v1_leases_proto_rawDesc = "" +
 	"IssueToken\x12\x1e.warmpool.v1.IssueTokenRequest\x1a\x1f.warmpool.v1.IssueTokenResponse\x12V\n" +
 	"\rTightenEgress\x12!.warmpool.v1.TightenEgressRequest\x1a\".warmpool.v1.TightenEgressResponse\x12V\n" +
 	"\rReplaceSecret\x12!.warmpool.v1.ReplaceSecretRequest\x1a\".warmpool.v1.ReplaceSecretResponse\x12P\n" +
-	"\vListDenials\x12\x1f.warmpool.v1.ListDenialsRequest\x1a .warmpool.v1.ListDenialsResponseB-Z+github.com/warmpool/warmpool/lease/apib\x06proto3"
+	"\vListDenials\x12\x1f.warmpool.v1.ListDenialsRequest\x1a .warmpool.v1.ListDenialsResponse\x12V\n" +
+	"\rDeleteOutputs\x12!.warmpool.v1.DeleteOutputsRequest\x1a\".warmpool.v1.DeleteOutputsResponseB-Z+github.com/warmpool/warmpool/lease/apib\x06proto3"
 
 var (
 	file_warmpool_v1_leases_proto_rawDescOnce sync.Once
@@ -2634,7 +2748,7 @@ func file_warmpool_v1_leases_proto_rawDescGZIP() []byte {
 	return file_warmpool_v1_leases_proto_rawDescData
 }
 
-var file_warmpool_v1_leases_proto_msgTypes = make([]protoimpl.MessageInfo, 39)
+var file_warmpool_v1_leases_proto_msgTypes = make([]protoimpl.MessageInfo, 41)
 var file_warmpool_v1_leases_proto_goTypes = []any{
 	(*AcquireRequest)(nil),        // 0: warmpool.v1.AcquireRequest
 	(*AcquireResponse)(nil),       // 1: warmpool.v1.AcquireResponse
@@ -2649,98 +2763,103 @@ var file_warmpool_v1_leases_proto_goTypes = []any{
 	(*Lifetimes)(nil),             // 10: warmpool.v1.Lifetimes
 	(*Verdict)(nil),               // 11: warmpool.v1.Verdict
 	(*Output)(nil),                // 12: warmpool.v1.Output
-	(*RenewRequest)(nil),          // 13: warmpool.v1.RenewRequest
-	(*RenewResponse)(nil),         // 14: warmpool.v1.RenewResponse
-	(*ReleaseRequest)(nil),        // 15: warmpool.v1.ReleaseRequest
-	(*ReleaseResponse)(nil),       // 16: warmpool.v1.ReleaseResponse
-	(*GetLeaseRequest)(nil),       // 17: warmpool.v1.GetLeaseRequest
-	(*GetLeaseResponse)(nil),      // 18: warmpool.v1.GetLeaseResponse
-	(*ListLeasesRequest)(nil),     // 19: warmpool.v1.ListLeasesRequest
-	(*ListLeasesResponse)(nil),    // 20: warmpool.v1.ListLeasesResponse
-	(*GetReceiptRequest)(nil),     // 21: warmpool.v1.GetReceiptRequest
-	(*GetReceiptResponse)(nil),    // 22: warmpool.v1.GetReceiptResponse
-	(*GetSigningKeyRequest)(nil),  // 23: warmpool.v1.GetSigningKeyRequest
-	(*GetSigningKeyResponse)(nil), // 24: warmpool.v1.GetSigningKeyResponse
-	(*IssueTokenRequest)(nil),     // 25: warmpool.v1.IssueTokenRequest
-	(*IssueTokenResponse)(nil),    // 26: warmpool.v1.IssueTokenResponse
-	(*TightenEgressRequest)(nil),  // 27: warmpool.v1.TightenEgressRequest
-	(*TightenEgressResponse)(nil), // 28: warmpool.v1.TightenEgressResponse
-	(*ReplaceSecretRequest)(nil),  // 29: warmpool.v1.ReplaceSecretRequest
-	(*ReplaceSecretResponse)(nil), // 30: warmpool.v1.ReplaceSecretResponse
-	(*ListDenialsRequest)(nil),    // 31: warmpool.v1.ListDenialsRequest
-	(*ListDenialsResponse)(nil),   // 32: warmpool.v1.ListDenialsResponse
-	(*Denial)(nil),                // 33: warmpool.v1.Denial
-	(*ErrorInfo)(nil),             // 34: warmpool.v1.ErrorInfo
-	nil,                           // 35: warmpool.v1.AcquireRequest.EnvEntry
-	nil,                           // 36: warmpool.v1.AcquireRequest.LabelsEntry
-	nil,                           // 37: warmpool.v1.Contract.LabelsEntry
-	nil,                           // 38: warmpool.v1.ListLeasesRequest.LabelsEntry
-	(*timestamppb.Timestamp)(nil), // 39: google.protobuf.Timestamp
-	(*structpb.Struct)(nil),       // 40: google.protobuf.Struct
+	(*DeleteOutputsRequest)(nil),  // 13: warmpool.v1.DeleteOutputsRequest
+	(*DeleteOutputsResponse)(nil), // 14: warmpool.v1.DeleteOutputsResponse
+	(*RenewRequest)(nil),          // 15: warmpool.v1.RenewRequest
+	(*RenewResponse)(nil),         // 16: warmpool.v1.RenewResponse
+	(*ReleaseRequest)(nil),        // 17: warmpool.v1.ReleaseRequest
+	(*ReleaseResponse)(nil),       // 18: warmpool.v1.ReleaseResponse
+	(*GetLeaseRequest)(nil),       // 19: warmpool.v1.GetLeaseRequest
+	(*GetLeaseResponse)(nil),      // 20: warmpool.v1.GetLeaseResponse
+	(*ListLeasesRequest)(nil),     // 21: warmpool.v1.ListLeasesRequest
+	(*ListLeasesResponse)(nil),    // 22: warmpool.v1.ListLeasesResponse
+	(*GetReceiptRequest)(nil),     // 23: warmpool.v1.GetReceiptRequest
+	(*GetReceiptResponse)(nil),    // 24: warmpool.v1.GetReceiptResponse
+	(*GetSigningKeyRequest)(nil),  // 25: warmpool.v1.GetSigningKeyRequest
+	(*GetSigningKeyResponse)(nil), // 26: warmpool.v1.GetSigningKeyResponse
+	(*IssueTokenRequest)(nil),     // 27: warmpool.v1.IssueTokenRequest
+	(*IssueTokenResponse)(nil),    // 28: warmpool.v1.IssueTokenResponse
+	(*TightenEgressRequest)(nil),  // 29: warmpool.v1.TightenEgressRequest
+	(*TightenEgressResponse)(nil), // 30: warmpool.v1.TightenEgressResponse
+	(*ReplaceSecretRequest)(nil),  // 31: warmpool.v1.ReplaceSecretRequest
+	(*ReplaceSecretResponse)(nil), // 32: warmpool.v1.ReplaceSecretResponse
+	(*ListDenialsRequest)(nil),    // 33: warmpool.v1.ListDenialsRequest
+	(*ListDenialsResponse)(nil),   // 34: warmpool.v1.ListDenialsResponse
+	(*Denial)(nil),                // 35: warmpool.v1.Denial
+	(*ErrorInfo)(nil),             // 36: warmpool.v1.ErrorInfo
+	nil,                           // 37: warmpool.v1.AcquireRequest.EnvEntry
+	nil,                           // 38: warmpool.v1.AcquireRequest.LabelsEntry
+	nil,                           // 39: warmpool.v1.Contract.LabelsEntry
+	nil,                           // 40: warmpool.v1.ListLeasesRequest.LabelsEntry
+	(*timestamppb.Timestamp)(nil), // 41: google.protobuf.Timestamp
+	(*structpb.Struct)(nil),       // 42: google.protobuf.Struct
 }
 var file_warmpool_v1_leases_proto_depIdxs = []int32{
-	35, // 0: warmpool.v1.AcquireRequest.env:type_name -> warmpool.v1.AcquireRequest.EnvEntry
-	36, // 1: warmpool.v1.AcquireRequest.labels:type_name -> warmpool.v1.AcquireRequest.LabelsEntry
+	37, // 0: warmpool.v1.AcquireRequest.env:type_name -> warmpool.v1.AcquireRequest.EnvEntry
+	38, // 1: warmpool.v1.AcquireRequest.labels:type_name -> warmpool.v1.AcquireRequest.LabelsEntry
 	2,  // 2: warmpool.v1.AcquireRequest.egress:type_name -> warmpool.v1.EgressPolicy
 	4,  // 3: warmpool.v1.AcquireRequest.secrets:type_name -> warmpool.v1.Secret
 	5,  // 4: warmpool.v1.AcquireResponse.lease:type_name -> warmpool.v1.Lease
 	3,  // 5: warmpool.v1.EgressPolicy.allow:type_name -> warmpool.v1.EgressRule
 	6,  // 6: warmpool.v1.Lease.contract:type_name -> warmpool.v1.Contract
-	39, // 7: warmpool.v1.Lease.acquired_at:type_name -> google.protobuf.Timestamp
-	39, // 8: warmpool.v1.Lease.expires_at:type_name -> google.protobuf.Timestamp
-	39, // 9: warmpool.v1.Lease.ended_at:type_name -> google.protobuf.Timestamp
+	41, // 7: warmpool.v1.Lease.acquired_at:type_name -> google.protobuf.Timestamp
+	41, // 8: warmpool.v1.Lease.expires_at:type_name -> google.protobuf.Timestamp
+	41, // 9: warmpool.v1.Lease.ended_at:type_name -> google.protobuf.Timestamp
 	11, // 10: warmpool.v1.Lease.verdicts:type_name -> warmpool.v1.Verdict
 	12, // 11: warmpool.v1.Lease.outputs:type_name -> warmpool.v1.Output
-	37, // 12: warmpool.v1.Contract.labels:type_name -> warmpool.v1.Contract.LabelsEntry
+	39, // 12: warmpool.v1.Contract.labels:type_name -> warmpool.v1.Contract.LabelsEntry
 	7,  // 13: warmpool.v1.Contract.caps:type_name -> warmpool.v1.Caps
 	8,  // 14: warmpool.v1.Contract.egress:type_name -> warmpool.v1.EgressVersion
 	9,  // 15: warmpool.v1.Contract.grants:type_name -> warmpool.v1.Grant
 	10, // 16: warmpool.v1.Contract.lifetimes:type_name -> warmpool.v1.Lifetimes
-	39, // 17: warmpool.v1.EgressVersion.since:type_name -> google.protobuf.Timestamp
+	41, // 17: warmpool.v1.EgressVersion.since:type_name -> google.protobuf.Timestamp
 	3,  // 18: warmpool.v1.EgressVersion.allow:type_name -> warmpool.v1.EgressRule
-	39, // 19: warmpool.v1.Lifetimes.deadline:type_name -> google.protobuf.Timestamp
-	39, // 20: warmpool.v1.Lifetimes.authority_until:type_name -> google.protobuf.Timestamp
-	40, // 21: warmpool.v1.Verdict.evidence:type_name -> google.protobuf.Struct
-	39, // 22: warmpool.v1.Output.held_until:type_name -> google.protobuf.Timestamp
-	5,  // 23: warmpool.v1.RenewResponse.lease:type_name -> warmpool.v1.Lease
-	5,  // 24: warmpool.v1.ReleaseResponse.lease:type_name -> warmpool.v1.Lease
-	40, // 25: warmpool.v1.ReleaseResponse.receipt:type_name -> google.protobuf.Struct
-	5,  // 26: warmpool.v1.GetLeaseResponse.lease:type_name -> warmpool.v1.Lease
-	38, // 27: warmpool.v1.ListLeasesRequest.labels:type_name -> warmpool.v1.ListLeasesRequest.LabelsEntry
-	5,  // 28: warmpool.v1.ListLeasesResponse.leases:type_name -> warmpool.v1.Lease
-	40, // 29: warmpool.v1.GetReceiptResponse.receipt:type_name -> google.protobuf.Struct
-	40, // 30: warmpool.v1.GetReceiptResponse.envelope:type_name -> google.protobuf.Struct
-	3,  // 31: warmpool.v1.TightenEgressRequest.allow:type_name -> warmpool.v1.EgressRule
-	5,  // 32: warmpool.v1.TightenEgressResponse.lease:type_name -> warmpool.v1.Lease
-	33, // 33: warmpool.v1.ListDenialsResponse.denials:type_name -> warmpool.v1.Denial
-	39, // 34: warmpool.v1.Denial.time:type_name -> google.protobuf.Timestamp
-	0,  // 35: warmpool.v1.LeaseService.Acquire:input_type -> warmpool.v1.AcquireRequest
-	13, // 36: warmpool.v1.LeaseService.Renew:input_type -> warmpool.v1.RenewRequest
-	15, // 37: warmpool.v1.LeaseService.Release:input_type -> warmpool.v1.ReleaseRequest
-	17, // 38: warmpool.v1.LeaseService.GetLease:input_type -> warmpool.v1.GetLeaseRequest
-	19, // 39: warmpool.v1.LeaseService.ListLeases:input_type -> warmpool.v1.ListLeasesRequest
-	21, // 40: warmpool.v1.LeaseService.GetReceipt:input_type -> warmpool.v1.GetReceiptRequest
-	23, // 41: warmpool.v1.LeaseService.GetSigningKey:input_type -> warmpool.v1.GetSigningKeyRequest
-	25, // 42: warmpool.v1.LeaseService.IssueToken:input_type -> warmpool.v1.IssueTokenRequest
-	27, // 43: warmpool.v1.LeaseService.TightenEgress:input_type -> warmpool.v1.TightenEgressRequest
-	29, // 44: warmpool.v1.LeaseService.ReplaceSecret:input_type -> warmpool.v1.ReplaceSecretRequest
-	31, // 45: warmpool.v1.LeaseService.ListDenials:input_type -> warmpool.v1.ListDenialsRequest
-	1,  // 46: warmpool.v1.LeaseService.Acquire:output_type -> warmpool.v1.AcquireResponse
-	14, // 47: warmpool.v1.LeaseService.Renew:output_type -> warmpool.v1.RenewResponse
-	16, // 48: warmpool.v1.LeaseService.Release:output_type -> warmpool.v1.ReleaseResponse
-	18, // 49: warmpool.v1.LeaseService.GetLease:output_type -> warmpool.v1.GetLeaseResponse
-	20, // 50: warmpool.v1.LeaseService.ListLeases:output_type -> warmpool.v1.ListLeasesResponse
-	22, // 51: warmpool.v1.LeaseService.GetReceipt:output_type -> warmpool.v1.GetReceiptResponse
-	24, // 52: warmpool.v1.LeaseService.GetSigningKey:output_type -> warmpool.v1.GetSigningKeyResponse
-	26, // 53: warmpool.v1.LeaseService.IssueToken:output_type -> warmpool.v1.IssueTokenResponse
-	28, // 54: warmpool.v1.LeaseService.TightenEgress:output_type -> warmpool.v1.TightenEgressResponse
-	30, // 55: warmpool.v1.LeaseService.ReplaceSecret:output_type -> warmpool.v1.ReplaceSecretResponse
-	32, // 56: warmpool.v1.LeaseService.ListDenials:output_type -> warmpool.v1.ListDenialsResponse
-	46, // [46:57] is the sub-list for method output_type
-	35, // [35:46] is the sub-list for method input_type
-	35, // [35:35] is the sub-list for extension type_name
-	35, // [35:35] is the sub-list for extension extendee
-	0,  // [0:35] is the sub-list for field type_name
+	41, // 19: warmpool.v1.Lifetimes.deadline:type_name -> google.protobuf.Timestamp
+	41, // 20: warmpool.v1.Lifetimes.authority_until:type_name -> google.protobuf.Timestamp
+	42, // 21: warmpool.v1.Verdict.evidence:type_name -> google.protobuf.Struct
+	41, // 22: warmpool.v1.Output.held_until:type_name -> google.protobuf.Timestamp
+	5,  // 23: warmpool.v1.DeleteOutputsResponse.lease:type_name -> warmpool.v1.Lease
+	5,  // 24: warmpool.v1.RenewResponse.lease:type_name -> warmpool.v1.Lease
+	5,  // 25: warmpool.v1.ReleaseResponse.lease:type_name -> warmpool.v1.Lease
+	42, // 26: warmpool.v1.ReleaseResponse.receipt:type_name -> google.protobuf.Struct
+	5,  // 27: warmpool.v1.GetLeaseResponse.lease:type_name -> warmpool.v1.Lease
+	40, // 28: warmpool.v1.ListLeasesRequest.labels:type_name -> warmpool.v1.ListLeasesRequest.LabelsEntry
+	5,  // 29: warmpool.v1.ListLeasesResponse.leases:type_name -> warmpool.v1.Lease
+	42, // 30: warmpool.v1.GetReceiptResponse.receipt:type_name -> google.protobuf.Struct
+	42, // 31: warmpool.v1.GetReceiptResponse.envelope:type_name -> google.protobuf.Struct
+	3,  // 32: warmpool.v1.TightenEgressRequest.allow:type_name -> warmpool.v1.EgressRule
+	5,  // 33: warmpool.v1.TightenEgressResponse.lease:type_name -> warmpool.v1.Lease
+	35, // 34: warmpool.v1.ListDenialsResponse.denials:type_name -> warmpool.v1.Denial
+	41, // 35: warmpool.v1.Denial.time:type_name -> google.protobuf.Timestamp
+	0,  // 36: warmpool.v1.LeaseService.Acquire:input_type -> warmpool.v1.AcquireRequest
+	15, // 37: warmpool.v1.LeaseService.Renew:input_type -> warmpool.v1.RenewRequest
+	17, // 38: warmpool.v1.LeaseService.Release:input_type -> warmpool.v1.ReleaseRequest
+	19, // 39: warmpool.v1.LeaseService.GetLease:input_type -> warmpool.v1.GetLeaseRequest
+	21, // 40: warmpool.v1.LeaseService.ListLeases:input_type -> warmpool.v1.ListLeasesRequest
+	23, // 41: warmpool.v1.LeaseService.GetReceipt:input_type -> warmpool.v1.GetReceiptRequest
+	25, // 42: warmpool.v1.LeaseService.GetSigningKey:input_type -> warmpool.v1.GetSigningKeyRequest
+	27, // 43: warmpool.v1.LeaseService.IssueToken:input_type -> warmpool.v1.IssueTokenRequest
+	29, // 44: warmpool.v1.LeaseService.TightenEgress:input_type -> warmpool.v1.TightenEgressRequest
+	31, // 45: warmpool.v1.LeaseService.ReplaceSecret:input_type -> warmpool.v1.ReplaceSecretRequest
+	33, // 46: warmpool.v1.LeaseService.ListDenials:input_type -> warmpool.v1.ListDenialsRequest
+	13, // 47: warmpool.v1.LeaseService.DeleteOutputs:input_type -> warmpool.v1.DeleteOutputsRequest
+	1,  // 48: warmpool.v1.LeaseService.Acquire:output_type -> warmpool.v1.AcquireResponse
+	16, // 49: warmpool.v1.LeaseService.Renew:output_type -> warmpool.v1.RenewResponse
+	18, // 50: warmpool.v1.LeaseService.Release:output_type -> warmpool.v1.ReleaseResponse
+	20, // 51: warmpool.v1.LeaseService.GetLease:output_type -> warmpool.v1.GetLeaseResponse
+	22, // 52: warmpool.v1.LeaseService.ListLeases:output_type -> warmpool.v1.ListLeasesResponse
+	24, // 53: warmpool.v1.LeaseService.GetReceipt:output_type -> warmpool.v1.GetReceiptResponse
+	26, // 54: warmpool.v1.LeaseService.GetSigningKey:output_type -> warmpool.v1.GetSigningKeyResponse
+	28, // 55: warmpool.v1.LeaseService.IssueToken:output_type -> warmpool.v1.IssueTokenResponse
+	30, // 56: warmpool.v1.LeaseService.TightenEgress:output_type -> warmpool.v1.TightenEgressResponse
+	32, // 57: warmpool.v1.LeaseService.ReplaceSecret:output_type -> warmpool.v1.ReplaceSecretResponse
+	34, // 58: warmpool.v1.LeaseService.ListDenials:output_type -> warmpool.v1.ListDenialsResponse
+	14, // 59: warmpool.v1.LeaseService.DeleteOutputs:output_type -> warmpool.v1.DeleteOutputsResponse
+	48, // [48:60] is the sub-list for method output_type
+	36, // [36:48] is the sub-list for method input_type
+	36, // [36:36] is the sub-list for extension type_name
+	36, // [36:36] is the sub-list for extension extendee
+	0,  // [0:36] is the sub-list for field type_name
 }
 
 func init() { file_warmpool_v1_leases_proto_init() }
@@ -2748,13 +2867,14 @@ func file_warmpool_v1_leases_proto_init() {
 	if File_warmpool_v1_leases_proto != nil {
 		return
 	}
+	file_warmpool_v1_leases_proto_msgTypes[12].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_warmpool_v1_leases_proto_rawDesc), len(file_warmpool_v1_leases_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   39,
+			NumMessages:   41,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -38,6 +38,8 @@ const (
 	// OperatorServiceSetDrainingProcedure is the fully-qualified name of the OperatorService's
 	// SetDraining RPC.
 	OperatorServiceSetDrainingProcedure = "/warmpool.v1.OperatorService/SetDraining"
+	// OperatorServiceReloadProcedure is the fully-qualified name of the OperatorService's Reload RPC.
+	OperatorServiceReloadProcedure = "/warmpool.v1.OperatorService/Reload"
 	// OperatorServiceCreateTenantProcedure is the fully-qualified name of the OperatorService's
 	// CreateTenant RPC.
 	OperatorServiceCreateTenantProcedure = "/warmpool.v1.OperatorService/CreateTenant"
@@ -66,6 +68,8 @@ type OperatorServiceClient interface {
 	GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error)
 	// SetDraining stops the admission of new leases, or resumes it, as a restart also does. Running leases are untouched.
 	SetDraining(context.Context, *SetDrainingRequest) (*SetDrainingResponse, error)
+	// Reload reads the configuration file again, as SIGHUP does. After an error the old configuration still serves.
+	Reload(context.Context, *ReloadRequest) (*ReloadResponse, error)
 	// CreateTenant returns the tenant's first key, once.
 	CreateTenant(context.Context, *CreateTenantRequest) (*CreateTenantResponse, error)
 	// UpdateTenant changes the limits that the request sets. Running leases are untouched.
@@ -102,6 +106,12 @@ func NewOperatorServiceClient(httpClient connect.HTTPClient, baseURL string, opt
 			httpClient,
 			baseURL+OperatorServiceSetDrainingProcedure,
 			connect.WithSchema(operatorServiceMethods.ByName("SetDraining")),
+			connect.WithClientOptions(opts...),
+		),
+		reload: connect.NewClient[ReloadRequest, ReloadResponse](
+			httpClient,
+			baseURL+OperatorServiceReloadProcedure,
+			connect.WithSchema(operatorServiceMethods.ByName("Reload")),
 			connect.WithClientOptions(opts...),
 		),
 		createTenant: connect.NewClient[CreateTenantRequest, CreateTenantResponse](
@@ -153,6 +163,7 @@ func NewOperatorServiceClient(httpClient connect.HTTPClient, baseURL string, opt
 type operatorServiceClient struct {
 	getStatus    *connect.Client[GetStatusRequest, GetStatusResponse]
 	setDraining  *connect.Client[SetDrainingRequest, SetDrainingResponse]
+	reload       *connect.Client[ReloadRequest, ReloadResponse]
 	createTenant *connect.Client[CreateTenantRequest, CreateTenantResponse]
 	updateTenant *connect.Client[UpdateTenantRequest, UpdateTenantResponse]
 	listTenants  *connect.Client[ListTenantsRequest, ListTenantsResponse]
@@ -174,6 +185,15 @@ func (c *operatorServiceClient) GetStatus(ctx context.Context, req *GetStatusReq
 // SetDraining calls warmpool.v1.OperatorService.SetDraining.
 func (c *operatorServiceClient) SetDraining(ctx context.Context, req *SetDrainingRequest) (*SetDrainingResponse, error) {
 	response, err := c.setDraining.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// Reload calls warmpool.v1.OperatorService.Reload.
+func (c *operatorServiceClient) Reload(ctx context.Context, req *ReloadRequest) (*ReloadResponse, error) {
+	response, err := c.reload.CallUnary(ctx, connect.NewRequest(req))
 	if response != nil {
 		return response.Msg, err
 	}
@@ -248,6 +268,8 @@ type OperatorServiceHandler interface {
 	GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error)
 	// SetDraining stops the admission of new leases, or resumes it, as a restart also does. Running leases are untouched.
 	SetDraining(context.Context, *SetDrainingRequest) (*SetDrainingResponse, error)
+	// Reload reads the configuration file again, as SIGHUP does. After an error the old configuration still serves.
+	Reload(context.Context, *ReloadRequest) (*ReloadResponse, error)
 	// CreateTenant returns the tenant's first key, once.
 	CreateTenant(context.Context, *CreateTenantRequest) (*CreateTenantResponse, error)
 	// UpdateTenant changes the limits that the request sets. Running leases are untouched.
@@ -280,6 +302,12 @@ func NewOperatorServiceHandler(svc OperatorServiceHandler, opts ...connect.Handl
 		OperatorServiceSetDrainingProcedure,
 		svc.SetDraining,
 		connect.WithSchema(operatorServiceMethods.ByName("SetDraining")),
+		connect.WithHandlerOptions(opts...),
+	)
+	operatorServiceReloadHandler := connect.NewUnaryHandlerSimple(
+		OperatorServiceReloadProcedure,
+		svc.Reload,
+		connect.WithSchema(operatorServiceMethods.ByName("Reload")),
 		connect.WithHandlerOptions(opts...),
 	)
 	operatorServiceCreateTenantHandler := connect.NewUnaryHandlerSimple(
@@ -330,6 +358,8 @@ func NewOperatorServiceHandler(svc OperatorServiceHandler, opts ...connect.Handl
 			operatorServiceGetStatusHandler.ServeHTTP(w, r)
 		case OperatorServiceSetDrainingProcedure:
 			operatorServiceSetDrainingHandler.ServeHTTP(w, r)
+		case OperatorServiceReloadProcedure:
+			operatorServiceReloadHandler.ServeHTTP(w, r)
 		case OperatorServiceCreateTenantProcedure:
 			operatorServiceCreateTenantHandler.ServeHTTP(w, r)
 		case OperatorServiceUpdateTenantProcedure:
@@ -359,6 +389,10 @@ func (UnimplementedOperatorServiceHandler) GetStatus(context.Context, *GetStatus
 
 func (UnimplementedOperatorServiceHandler) SetDraining(context.Context, *SetDrainingRequest) (*SetDrainingResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("warmpool.v1.OperatorService.SetDraining is not implemented"))
+}
+
+func (UnimplementedOperatorServiceHandler) Reload(context.Context, *ReloadRequest) (*ReloadResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("warmpool.v1.OperatorService.Reload is not implemented"))
 }
 
 func (UnimplementedOperatorServiceHandler) CreateTenant(context.Context, *CreateTenantRequest) (*CreateTenantResponse, error) {

@@ -178,8 +178,10 @@ type GetStatusResponse struct {
 	Draining bool `protobuf:"varint,10,opt,name=draining,proto3" json:"draining,omitempty"`
 	// For the operator: leases without a receipt yet, and acquires that may still become leases.
 	UnfinishedLeases uint32 `protobuf:"varint,11,opt,name=unfinished_leases,json=unfinishedLeases,proto3" json:"unfinished_leases,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// Why no new lease would be admitted now, or empty.
+	Refusal       string `protobuf:"bytes,12,opt,name=refusal,proto3" json:"refusal,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GetStatusResponse) Reset() {
@@ -259,6 +261,13 @@ func (x *GetStatusResponse) GetUnfinishedLeases() uint32 {
 		return x.UnfinishedLeases
 	}
 	return 0
+}
+
+func (x *GetStatusResponse) GetRefusal() string {
+	if x != nil {
+		return x.Refusal
+	}
+	return ""
 }
 
 type SetDrainingRequest struct {
@@ -341,6 +350,87 @@ func (*SetDrainingResponse) Descriptor() ([]byte, []int) {
 	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{4}
 }
 
+type ReloadRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReloadRequest) Reset() {
+	*x = ReloadRequest{}
+	mi := &file_warmpool_v1_operator_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReloadRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReloadRequest) ProtoMessage() {}
+
+func (x *ReloadRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_warmpool_v1_operator_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReloadRequest.ProtoReflect.Descriptor instead.
+func (*ReloadRequest) Descriptor() ([]byte, []int) {
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{5}
+}
+
+type ReloadResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The settings that changed in the file, and apply only after a restart.
+	NeedRestart   []string `protobuf:"bytes,1,rep,name=need_restart,json=needRestart,proto3" json:"need_restart,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReloadResponse) Reset() {
+	*x = ReloadResponse{}
+	mi := &file_warmpool_v1_operator_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReloadResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReloadResponse) ProtoMessage() {}
+
+func (x *ReloadResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_warmpool_v1_operator_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReloadResponse.ProtoReflect.Descriptor instead.
+func (*ReloadResponse) Descriptor() ([]byte, []int) {
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *ReloadResponse) GetNeedRestart() []string {
+	if x != nil {
+		return x.NeedRestart
+	}
+	return nil
+}
+
 // TemplateStatus shows a tenant the fields up to `ready`, and the operator all.
 type TemplateStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -372,7 +462,7 @@ type TemplateStatus struct {
 
 func (x *TemplateStatus) Reset() {
 	*x = TemplateStatus{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[5]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -384,7 +474,7 @@ func (x *TemplateStatus) String() string {
 func (*TemplateStatus) ProtoMessage() {}
 
 func (x *TemplateStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[5]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -397,7 +487,7 @@ func (x *TemplateStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TemplateStatus.ProtoReflect.Descriptor instead.
 func (*TemplateStatus) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{5}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *TemplateStatus) GetName() string {
@@ -553,7 +643,7 @@ type InstanceStatus struct {
 
 func (x *InstanceStatus) Reset() {
 	*x = InstanceStatus{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[6]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -565,7 +655,7 @@ func (x *InstanceStatus) String() string {
 func (*InstanceStatus) ProtoMessage() {}
 
 func (x *InstanceStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[6]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -578,7 +668,7 @@ func (x *InstanceStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InstanceStatus.ProtoReflect.Descriptor instead.
 func (*InstanceStatus) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{6}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *InstanceStatus) GetId() string {
@@ -642,21 +732,25 @@ type Tenant struct {
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// The templates that it may use. Empty is all.
 	Templates []string `protobuf:"bytes,2,rep,name=templates,proto3" json:"templates,omitempty"`
-	// Leases at once, waiting acquires included. Zero is no limit.
+	// Leases at once, waiting acquires included. With zero, it gets a share of each template.
 	MaxLeases uint32 `protobuf:"varint,3,opt,name=max_leases,json=maxLeases,proto3" json:"max_leases,omitempty"`
 	// Acquires a second. Zero is no limit.
 	Rate      float64                `protobuf:"fixed64,4,opt,name=rate,proto3" json:"rate,omitempty"`
 	CreatedAt *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=created_at,json=createdAt,proto3" json:"created_at,omitempty"`
 	Keys      []*Key                 `protobuf:"bytes,6,rep,name=keys,proto3" json:"keys,omitempty"`
 	// What counts against max_leases now.
-	Leases        uint32 `protobuf:"varint,7,opt,name=leases,proto3" json:"leases,omitempty"`
+	Leases uint32 `protobuf:"varint,7,opt,name=leases,proto3" json:"leases,omitempty"`
+	// The most that its stored outputs may take. With zero, it gets a share of the disk.
+	MaxStorageBytes uint64 `protobuf:"varint,8,opt,name=max_storage_bytes,json=maxStorageBytes,proto3" json:"max_storage_bytes,omitempty"`
+	// What counts against max_storage_bytes now.
+	StorageBytes  uint64 `protobuf:"varint,9,opt,name=storage_bytes,json=storageBytes,proto3" json:"storage_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Tenant) Reset() {
 	*x = Tenant{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[7]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -668,7 +762,7 @@ func (x *Tenant) String() string {
 func (*Tenant) ProtoMessage() {}
 
 func (x *Tenant) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[7]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -681,7 +775,7 @@ func (x *Tenant) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Tenant.ProtoReflect.Descriptor instead.
 func (*Tenant) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{7}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Tenant) GetName() string {
@@ -733,6 +827,20 @@ func (x *Tenant) GetLeases() uint32 {
 	return 0
 }
 
+func (x *Tenant) GetMaxStorageBytes() uint64 {
+	if x != nil {
+		return x.MaxStorageBytes
+	}
+	return 0
+}
+
+func (x *Tenant) GetStorageBytes() uint64 {
+	if x != nil {
+		return x.StorageBytes
+	}
+	return 0
+}
+
 type Key struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Id        string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -745,7 +853,7 @@ type Key struct {
 
 func (x *Key) Reset() {
 	*x = Key{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[8]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -757,7 +865,7 @@ func (x *Key) String() string {
 func (*Key) ProtoMessage() {}
 
 func (x *Key) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[8]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -770,7 +878,7 @@ func (x *Key) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Key.ProtoReflect.Descriptor instead.
 func (*Key) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{8}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Key) GetId() string {
@@ -795,18 +903,19 @@ func (x *Key) GetExpiresAt() *timestamppb.Timestamp {
 }
 
 type CreateTenantRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Templates     []string               `protobuf:"bytes,2,rep,name=templates,proto3" json:"templates,omitempty"`
-	MaxLeases     uint32                 `protobuf:"varint,3,opt,name=max_leases,json=maxLeases,proto3" json:"max_leases,omitempty"`
-	Rate          float64                `protobuf:"fixed64,4,opt,name=rate,proto3" json:"rate,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state           protoimpl.MessageState `protogen:"open.v1"`
+	Name            string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Templates       []string               `protobuf:"bytes,2,rep,name=templates,proto3" json:"templates,omitempty"`
+	MaxLeases       uint32                 `protobuf:"varint,3,opt,name=max_leases,json=maxLeases,proto3" json:"max_leases,omitempty"`
+	Rate            float64                `protobuf:"fixed64,4,opt,name=rate,proto3" json:"rate,omitempty"`
+	MaxStorageBytes uint64                 `protobuf:"varint,5,opt,name=max_storage_bytes,json=maxStorageBytes,proto3" json:"max_storage_bytes,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *CreateTenantRequest) Reset() {
 	*x = CreateTenantRequest{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[9]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -818,7 +927,7 @@ func (x *CreateTenantRequest) String() string {
 func (*CreateTenantRequest) ProtoMessage() {}
 
 func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[9]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -831,7 +940,7 @@ func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTenantRequest.ProtoReflect.Descriptor instead.
 func (*CreateTenantRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{9}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *CreateTenantRequest) GetName() string {
@@ -862,6 +971,13 @@ func (x *CreateTenantRequest) GetRate() float64 {
 	return 0
 }
 
+func (x *CreateTenantRequest) GetMaxStorageBytes() uint64 {
+	if x != nil {
+		return x.MaxStorageBytes
+	}
+	return 0
+}
+
 type CreateTenantResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Tenant        *Tenant                `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
@@ -872,7 +988,7 @@ type CreateTenantResponse struct {
 
 func (x *CreateTenantResponse) Reset() {
 	*x = CreateTenantResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[10]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -884,7 +1000,7 @@ func (x *CreateTenantResponse) String() string {
 func (*CreateTenantResponse) ProtoMessage() {}
 
 func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[10]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -897,7 +1013,7 @@ func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTenantResponse.ProtoReflect.Descriptor instead.
 func (*CreateTenantResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{10}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *CreateTenantResponse) GetTenant() *Tenant {
@@ -918,16 +1034,17 @@ type UpdateTenantRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// Empty leaves them as they are; ["*"] allows all.
-	Templates     []string `protobuf:"bytes,2,rep,name=templates,proto3" json:"templates,omitempty"`
-	MaxLeases     *uint32  `protobuf:"varint,3,opt,name=max_leases,json=maxLeases,proto3,oneof" json:"max_leases,omitempty"`
-	Rate          *float64 `protobuf:"fixed64,4,opt,name=rate,proto3,oneof" json:"rate,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Templates       []string `protobuf:"bytes,2,rep,name=templates,proto3" json:"templates,omitempty"`
+	MaxLeases       *uint32  `protobuf:"varint,3,opt,name=max_leases,json=maxLeases,proto3,oneof" json:"max_leases,omitempty"`
+	Rate            *float64 `protobuf:"fixed64,4,opt,name=rate,proto3,oneof" json:"rate,omitempty"`
+	MaxStorageBytes *uint64  `protobuf:"varint,5,opt,name=max_storage_bytes,json=maxStorageBytes,proto3,oneof" json:"max_storage_bytes,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *UpdateTenantRequest) Reset() {
 	*x = UpdateTenantRequest{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[11]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -939,7 +1056,7 @@ func (x *UpdateTenantRequest) String() string {
 func (*UpdateTenantRequest) ProtoMessage() {}
 
 func (x *UpdateTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[11]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -952,7 +1069,7 @@ func (x *UpdateTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateTenantRequest.ProtoReflect.Descriptor instead.
 func (*UpdateTenantRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{11}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *UpdateTenantRequest) GetName() string {
@@ -983,6 +1100,13 @@ func (x *UpdateTenantRequest) GetRate() float64 {
 	return 0
 }
 
+func (x *UpdateTenantRequest) GetMaxStorageBytes() uint64 {
+	if x != nil && x.MaxStorageBytes != nil {
+		return *x.MaxStorageBytes
+	}
+	return 0
+}
+
 type UpdateTenantResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Tenant        *Tenant                `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
@@ -992,7 +1116,7 @@ type UpdateTenantResponse struct {
 
 func (x *UpdateTenantResponse) Reset() {
 	*x = UpdateTenantResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[12]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1004,7 +1128,7 @@ func (x *UpdateTenantResponse) String() string {
 func (*UpdateTenantResponse) ProtoMessage() {}
 
 func (x *UpdateTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[12]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1017,7 +1141,7 @@ func (x *UpdateTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateTenantResponse.ProtoReflect.Descriptor instead.
 func (*UpdateTenantResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{12}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *UpdateTenantResponse) GetTenant() *Tenant {
@@ -1035,7 +1159,7 @@ type ListTenantsRequest struct {
 
 func (x *ListTenantsRequest) Reset() {
 	*x = ListTenantsRequest{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[13]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1047,7 +1171,7 @@ func (x *ListTenantsRequest) String() string {
 func (*ListTenantsRequest) ProtoMessage() {}
 
 func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[13]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1060,7 +1184,7 @@ func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsRequest.ProtoReflect.Descriptor instead.
 func (*ListTenantsRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{13}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{15}
 }
 
 type ListTenantsResponse struct {
@@ -1072,7 +1196,7 @@ type ListTenantsResponse struct {
 
 func (x *ListTenantsResponse) Reset() {
 	*x = ListTenantsResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[14]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1084,7 +1208,7 @@ func (x *ListTenantsResponse) String() string {
 func (*ListTenantsResponse) ProtoMessage() {}
 
 func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[14]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1097,7 +1221,7 @@ func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsResponse.ProtoReflect.Descriptor instead.
 func (*ListTenantsResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{14}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ListTenantsResponse) GetTenants() []*Tenant {
@@ -1118,7 +1242,7 @@ type RotateKeyRequest struct {
 
 func (x *RotateKeyRequest) Reset() {
 	*x = RotateKeyRequest{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[15]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1130,7 +1254,7 @@ func (x *RotateKeyRequest) String() string {
 func (*RotateKeyRequest) ProtoMessage() {}
 
 func (x *RotateKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[15]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1143,7 +1267,7 @@ func (x *RotateKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RotateKeyRequest.ProtoReflect.Descriptor instead.
 func (*RotateKeyRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{15}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *RotateKeyRequest) GetTenant() string {
@@ -1170,7 +1294,7 @@ type RotateKeyResponse struct {
 
 func (x *RotateKeyResponse) Reset() {
 	*x = RotateKeyResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[16]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1182,7 +1306,7 @@ func (x *RotateKeyResponse) String() string {
 func (*RotateKeyResponse) ProtoMessage() {}
 
 func (x *RotateKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[16]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1195,7 +1319,7 @@ func (x *RotateKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RotateKeyResponse.ProtoReflect.Descriptor instead.
 func (*RotateKeyResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{16}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *RotateKeyResponse) GetTenant() *Tenant {
@@ -1221,7 +1345,7 @@ type RevokeKeyRequest struct {
 
 func (x *RevokeKeyRequest) Reset() {
 	*x = RevokeKeyRequest{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[17]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1233,7 +1357,7 @@ func (x *RevokeKeyRequest) String() string {
 func (*RevokeKeyRequest) ProtoMessage() {}
 
 func (x *RevokeKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[17]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1246,7 +1370,7 @@ func (x *RevokeKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeKeyRequest.ProtoReflect.Descriptor instead.
 func (*RevokeKeyRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{17}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *RevokeKeyRequest) GetKeyId() string {
@@ -1265,7 +1389,7 @@ type RevokeKeyResponse struct {
 
 func (x *RevokeKeyResponse) Reset() {
 	*x = RevokeKeyResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[18]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1277,7 +1401,7 @@ func (x *RevokeKeyResponse) String() string {
 func (*RevokeKeyResponse) ProtoMessage() {}
 
 func (x *RevokeKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[18]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1290,7 +1414,7 @@ func (x *RevokeKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeKeyResponse.ProtoReflect.Descriptor instead.
 func (*RevokeKeyResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{18}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *RevokeKeyResponse) GetTenant() *Tenant {
@@ -1313,7 +1437,7 @@ type GetUsageRequest struct {
 
 func (x *GetUsageRequest) Reset() {
 	*x = GetUsageRequest{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[19]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1325,7 +1449,7 @@ func (x *GetUsageRequest) String() string {
 func (*GetUsageRequest) ProtoMessage() {}
 
 func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[19]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1338,7 +1462,7 @@ func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageRequest.ProtoReflect.Descriptor instead.
 func (*GetUsageRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{19}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *GetUsageRequest) GetTenant() string {
@@ -1371,7 +1495,7 @@ type GetUsageResponse struct {
 
 func (x *GetUsageResponse) Reset() {
 	*x = GetUsageResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[20]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1383,7 +1507,7 @@ func (x *GetUsageResponse) String() string {
 func (*GetUsageResponse) ProtoMessage() {}
 
 func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[20]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1396,7 +1520,7 @@ func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageResponse.ProtoReflect.Descriptor instead.
 func (*GetUsageResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{20}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *GetUsageResponse) GetUsage() []*Usage {
@@ -1419,7 +1543,7 @@ type Usage struct {
 
 func (x *Usage) Reset() {
 	*x = Usage{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[21]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1431,7 +1555,7 @@ func (x *Usage) String() string {
 func (*Usage) ProtoMessage() {}
 
 func (x *Usage) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[21]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1444,7 +1568,7 @@ func (x *Usage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Usage.ProtoReflect.Descriptor instead.
 func (*Usage) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{21}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Usage) GetTenant() string {
@@ -1494,7 +1618,7 @@ type ListAuditRequest struct {
 
 func (x *ListAuditRequest) Reset() {
 	*x = ListAuditRequest{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[22]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1506,7 +1630,7 @@ func (x *ListAuditRequest) String() string {
 func (*ListAuditRequest) ProtoMessage() {}
 
 func (x *ListAuditRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[22]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1519,7 +1643,7 @@ func (x *ListAuditRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAuditRequest.ProtoReflect.Descriptor instead.
 func (*ListAuditRequest) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{22}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ListAuditRequest) GetTenant() string {
@@ -1553,7 +1677,7 @@ type ListAuditResponse struct {
 
 func (x *ListAuditResponse) Reset() {
 	*x = ListAuditResponse{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[23]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1565,7 +1689,7 @@ func (x *ListAuditResponse) String() string {
 func (*ListAuditResponse) ProtoMessage() {}
 
 func (x *ListAuditResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[23]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1578,7 +1702,7 @@ func (x *ListAuditResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAuditResponse.ProtoReflect.Descriptor instead.
 func (*ListAuditResponse) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{23}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ListAuditResponse) GetEvents() []*AuditEvent {
@@ -1612,7 +1736,7 @@ type AuditEvent struct {
 
 func (x *AuditEvent) Reset() {
 	*x = AuditEvent{}
-	mi := &file_warmpool_v1_operator_proto_msgTypes[24]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1624,7 +1748,7 @@ func (x *AuditEvent) String() string {
 func (*AuditEvent) ProtoMessage() {}
 
 func (x *AuditEvent) ProtoReflect() protoreflect.Message {
-	mi := &file_warmpool_v1_operator_proto_msgTypes[24]
+	mi := &file_warmpool_v1_operator_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1637,7 +1761,7 @@ func (x *AuditEvent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuditEvent.ProtoReflect.Descriptor instead.
 func (*AuditEvent) Descriptor() ([]byte, []int) {
-	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{24}
+	return file_warmpool_v1_operator_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *AuditEvent) GetTime() *timestamppb.Timestamp {
@@ -1697,7 +1821,7 @@ const file_warmpool_v1_operator_proto_rawDesc = "" +
 	"\x04self\x18\x05 \x01(\bR\x04self\x125\n" +
 	"\bheard_at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\aheardAt\x129\n" +
 	"\ttemplates\x18\a \x03(\v2\x1b.warmpool.v1.TemplateStatusR\ttemplates\x12\x14\n" +
-	"\x05error\x18\b \x01(\tR\x05error\"\xa5\x02\n" +
+	"\x05error\x18\b \x01(\tR\x05error\"\xbf\x02\n" +
 	"\x11GetStatusResponse\x12-\n" +
 	"\x05nodes\x18\x0f \x03(\v2\x17.warmpool.v1.NodeStatusR\x05nodes\x12+\n" +
 	"\x06tenant\x18\x01 \x01(\v2\x13.warmpool.v1.TenantR\x06tenant\x12\x1a\n" +
@@ -1706,10 +1830,14 @@ const file_warmpool_v1_operator_proto_rawDesc = "" +
 	"\ttemplates\x18\x04 \x03(\v2\x1b.warmpool.v1.TemplateStatusR\ttemplates\x12\x1a\n" +
 	"\bdraining\x18\n" +
 	" \x01(\bR\bdraining\x12+\n" +
-	"\x11unfinished_leases\x18\v \x01(\rR\x10unfinishedLeases\"0\n" +
+	"\x11unfinished_leases\x18\v \x01(\rR\x10unfinishedLeases\x12\x18\n" +
+	"\arefusal\x18\f \x01(\tR\arefusal\"0\n" +
 	"\x12SetDrainingRequest\x12\x1a\n" +
 	"\bdraining\x18\x01 \x01(\bR\bdraining\"\x15\n" +
-	"\x13SetDrainingResponse\"\xb5\x04\n" +
+	"\x13SetDrainingResponse\"\x0f\n" +
+	"\rReloadRequest\"3\n" +
+	"\x0eReloadResponse\x12!\n" +
+	"\fneed_restart\x18\x01 \x03(\tR\vneedRestart\"\xb5\x04\n" +
 	"\x0eTemplateStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x12\x16\n" +
@@ -1740,7 +1868,7 @@ const file_warmpool_v1_operator_proto_rawDesc = "" +
 	"\x05lease\x18\x05 \x01(\tR\x05lease\x12\x16\n" +
 	"\x06tenant\x18\x06 \x01(\tR\x06tenant\x12\x18\n" +
 	"\asubject\x18\a \x01(\tR\asubject\x12 \n" +
-	"\vincarnation\x18\b \x01(\tR\vincarnation\"\xe6\x01\n" +
+	"\vincarnation\x18\b \x01(\tR\vincarnation\"\xb7\x02\n" +
 	"\x06Tenant\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1c\n" +
 	"\ttemplates\x18\x02 \x03(\tR\ttemplates\x12\x1d\n" +
@@ -1750,30 +1878,35 @@ const file_warmpool_v1_operator_proto_rawDesc = "" +
 	"\n" +
 	"created_at\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt\x12$\n" +
 	"\x04keys\x18\x06 \x03(\v2\x10.warmpool.v1.KeyR\x04keys\x12\x16\n" +
-	"\x06leases\x18\a \x01(\rR\x06leases\"\x8b\x01\n" +
+	"\x06leases\x18\a \x01(\rR\x06leases\x12*\n" +
+	"\x11max_storage_bytes\x18\b \x01(\x04R\x0fmaxStorageBytes\x12#\n" +
+	"\rstorage_bytes\x18\t \x01(\x04R\fstorageBytes\"\x8b\x01\n" +
 	"\x03Key\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x129\n" +
 	"\n" +
 	"created_at\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt\x129\n" +
 	"\n" +
-	"expires_at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\texpiresAt\"z\n" +
+	"expires_at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\texpiresAt\"\xa6\x01\n" +
 	"\x13CreateTenantRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1c\n" +
 	"\ttemplates\x18\x02 \x03(\tR\ttemplates\x12\x1d\n" +
 	"\n" +
 	"max_leases\x18\x03 \x01(\rR\tmaxLeases\x12\x12\n" +
-	"\x04rate\x18\x04 \x01(\x01R\x04rate\"Z\n" +
+	"\x04rate\x18\x04 \x01(\x01R\x04rate\x12*\n" +
+	"\x11max_storage_bytes\x18\x05 \x01(\x04R\x0fmaxStorageBytes\"Z\n" +
 	"\x14CreateTenantResponse\x12+\n" +
 	"\x06tenant\x18\x01 \x01(\v2\x13.warmpool.v1.TenantR\x06tenant\x12\x15\n" +
-	"\x03key\x18\x02 \x01(\tB\x03\x80\x01\x01R\x03key\"\x9c\x01\n" +
+	"\x03key\x18\x02 \x01(\tB\x03\x80\x01\x01R\x03key\"\xe3\x01\n" +
 	"\x13UpdateTenantRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1c\n" +
 	"\ttemplates\x18\x02 \x03(\tR\ttemplates\x12\"\n" +
 	"\n" +
 	"max_leases\x18\x03 \x01(\rH\x00R\tmaxLeases\x88\x01\x01\x12\x17\n" +
-	"\x04rate\x18\x04 \x01(\x01H\x01R\x04rate\x88\x01\x01B\r\n" +
+	"\x04rate\x18\x04 \x01(\x01H\x01R\x04rate\x88\x01\x01\x12/\n" +
+	"\x11max_storage_bytes\x18\x05 \x01(\x04H\x02R\x0fmaxStorageBytes\x88\x01\x01B\r\n" +
 	"\v_max_leasesB\a\n" +
-	"\x05_rate\"C\n" +
+	"\x05_rateB\x14\n" +
+	"\x12_max_storage_bytes\"C\n" +
 	"\x14UpdateTenantResponse\x12+\n" +
 	"\x06tenant\x18\x01 \x01(\v2\x13.warmpool.v1.TenantR\x06tenant\"\x14\n" +
 	"\x12ListTenantsRequest\"D\n" +
@@ -1816,10 +1949,11 @@ const file_warmpool_v1_operator_proto_rawDesc = "" +
 	"\x06tenant\x18\x03 \x01(\tR\x06tenant\x12\x15\n" +
 	"\x06key_id\x18\x04 \x01(\tR\x05keyId\x12\x14\n" +
 	"\x05lease\x18\x05 \x01(\tR\x05lease\x12\x16\n" +
-	"\x06detail\x18\x06 \x01(\tR\x06detail2\xd8\x05\n" +
+	"\x06detail\x18\x06 \x01(\tR\x06detail2\x9b\x06\n" +
 	"\x0fOperatorService\x12J\n" +
 	"\tGetStatus\x12\x1d.warmpool.v1.GetStatusRequest\x1a\x1e.warmpool.v1.GetStatusResponse\x12P\n" +
-	"\vSetDraining\x12\x1f.warmpool.v1.SetDrainingRequest\x1a .warmpool.v1.SetDrainingResponse\x12S\n" +
+	"\vSetDraining\x12\x1f.warmpool.v1.SetDrainingRequest\x1a .warmpool.v1.SetDrainingResponse\x12A\n" +
+	"\x06Reload\x12\x1a.warmpool.v1.ReloadRequest\x1a\x1b.warmpool.v1.ReloadResponse\x12S\n" +
 	"\fCreateTenant\x12 .warmpool.v1.CreateTenantRequest\x1a!.warmpool.v1.CreateTenantResponse\x12S\n" +
 	"\fUpdateTenant\x12 .warmpool.v1.UpdateTenantRequest\x1a!.warmpool.v1.UpdateTenantResponse\x12P\n" +
 	"\vListTenants\x12\x1f.warmpool.v1.ListTenantsRequest\x1a .warmpool.v1.ListTenantsResponse\x12J\n" +
@@ -1840,76 +1974,80 @@ func file_warmpool_v1_operator_proto_rawDescGZIP() []byte {
 	return file_warmpool_v1_operator_proto_rawDescData
 }
 
-var file_warmpool_v1_operator_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
+var file_warmpool_v1_operator_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
 var file_warmpool_v1_operator_proto_goTypes = []any{
 	(*GetStatusRequest)(nil),      // 0: warmpool.v1.GetStatusRequest
 	(*NodeStatus)(nil),            // 1: warmpool.v1.NodeStatus
 	(*GetStatusResponse)(nil),     // 2: warmpool.v1.GetStatusResponse
 	(*SetDrainingRequest)(nil),    // 3: warmpool.v1.SetDrainingRequest
 	(*SetDrainingResponse)(nil),   // 4: warmpool.v1.SetDrainingResponse
-	(*TemplateStatus)(nil),        // 5: warmpool.v1.TemplateStatus
-	(*InstanceStatus)(nil),        // 6: warmpool.v1.InstanceStatus
-	(*Tenant)(nil),                // 7: warmpool.v1.Tenant
-	(*Key)(nil),                   // 8: warmpool.v1.Key
-	(*CreateTenantRequest)(nil),   // 9: warmpool.v1.CreateTenantRequest
-	(*CreateTenantResponse)(nil),  // 10: warmpool.v1.CreateTenantResponse
-	(*UpdateTenantRequest)(nil),   // 11: warmpool.v1.UpdateTenantRequest
-	(*UpdateTenantResponse)(nil),  // 12: warmpool.v1.UpdateTenantResponse
-	(*ListTenantsRequest)(nil),    // 13: warmpool.v1.ListTenantsRequest
-	(*ListTenantsResponse)(nil),   // 14: warmpool.v1.ListTenantsResponse
-	(*RotateKeyRequest)(nil),      // 15: warmpool.v1.RotateKeyRequest
-	(*RotateKeyResponse)(nil),     // 16: warmpool.v1.RotateKeyResponse
-	(*RevokeKeyRequest)(nil),      // 17: warmpool.v1.RevokeKeyRequest
-	(*RevokeKeyResponse)(nil),     // 18: warmpool.v1.RevokeKeyResponse
-	(*GetUsageRequest)(nil),       // 19: warmpool.v1.GetUsageRequest
-	(*GetUsageResponse)(nil),      // 20: warmpool.v1.GetUsageResponse
-	(*Usage)(nil),                 // 21: warmpool.v1.Usage
-	(*ListAuditRequest)(nil),      // 22: warmpool.v1.ListAuditRequest
-	(*ListAuditResponse)(nil),     // 23: warmpool.v1.ListAuditResponse
-	(*AuditEvent)(nil),            // 24: warmpool.v1.AuditEvent
-	(*timestamppb.Timestamp)(nil), // 25: google.protobuf.Timestamp
+	(*ReloadRequest)(nil),         // 5: warmpool.v1.ReloadRequest
+	(*ReloadResponse)(nil),        // 6: warmpool.v1.ReloadResponse
+	(*TemplateStatus)(nil),        // 7: warmpool.v1.TemplateStatus
+	(*InstanceStatus)(nil),        // 8: warmpool.v1.InstanceStatus
+	(*Tenant)(nil),                // 9: warmpool.v1.Tenant
+	(*Key)(nil),                   // 10: warmpool.v1.Key
+	(*CreateTenantRequest)(nil),   // 11: warmpool.v1.CreateTenantRequest
+	(*CreateTenantResponse)(nil),  // 12: warmpool.v1.CreateTenantResponse
+	(*UpdateTenantRequest)(nil),   // 13: warmpool.v1.UpdateTenantRequest
+	(*UpdateTenantResponse)(nil),  // 14: warmpool.v1.UpdateTenantResponse
+	(*ListTenantsRequest)(nil),    // 15: warmpool.v1.ListTenantsRequest
+	(*ListTenantsResponse)(nil),   // 16: warmpool.v1.ListTenantsResponse
+	(*RotateKeyRequest)(nil),      // 17: warmpool.v1.RotateKeyRequest
+	(*RotateKeyResponse)(nil),     // 18: warmpool.v1.RotateKeyResponse
+	(*RevokeKeyRequest)(nil),      // 19: warmpool.v1.RevokeKeyRequest
+	(*RevokeKeyResponse)(nil),     // 20: warmpool.v1.RevokeKeyResponse
+	(*GetUsageRequest)(nil),       // 21: warmpool.v1.GetUsageRequest
+	(*GetUsageResponse)(nil),      // 22: warmpool.v1.GetUsageResponse
+	(*Usage)(nil),                 // 23: warmpool.v1.Usage
+	(*ListAuditRequest)(nil),      // 24: warmpool.v1.ListAuditRequest
+	(*ListAuditResponse)(nil),     // 25: warmpool.v1.ListAuditResponse
+	(*AuditEvent)(nil),            // 26: warmpool.v1.AuditEvent
+	(*timestamppb.Timestamp)(nil), // 27: google.protobuf.Timestamp
 }
 var file_warmpool_v1_operator_proto_depIdxs = []int32{
-	25, // 0: warmpool.v1.NodeStatus.heard_at:type_name -> google.protobuf.Timestamp
-	5,  // 1: warmpool.v1.NodeStatus.templates:type_name -> warmpool.v1.TemplateStatus
+	27, // 0: warmpool.v1.NodeStatus.heard_at:type_name -> google.protobuf.Timestamp
+	7,  // 1: warmpool.v1.NodeStatus.templates:type_name -> warmpool.v1.TemplateStatus
 	1,  // 2: warmpool.v1.GetStatusResponse.nodes:type_name -> warmpool.v1.NodeStatus
-	7,  // 3: warmpool.v1.GetStatusResponse.tenant:type_name -> warmpool.v1.Tenant
-	5,  // 4: warmpool.v1.GetStatusResponse.templates:type_name -> warmpool.v1.TemplateStatus
-	25, // 5: warmpool.v1.TemplateStatus.retry_at:type_name -> google.protobuf.Timestamp
-	6,  // 6: warmpool.v1.TemplateStatus.instances:type_name -> warmpool.v1.InstanceStatus
-	25, // 7: warmpool.v1.InstanceStatus.since:type_name -> google.protobuf.Timestamp
-	25, // 8: warmpool.v1.Tenant.created_at:type_name -> google.protobuf.Timestamp
-	8,  // 9: warmpool.v1.Tenant.keys:type_name -> warmpool.v1.Key
-	25, // 10: warmpool.v1.Key.created_at:type_name -> google.protobuf.Timestamp
-	25, // 11: warmpool.v1.Key.expires_at:type_name -> google.protobuf.Timestamp
-	7,  // 12: warmpool.v1.CreateTenantResponse.tenant:type_name -> warmpool.v1.Tenant
-	7,  // 13: warmpool.v1.UpdateTenantResponse.tenant:type_name -> warmpool.v1.Tenant
-	7,  // 14: warmpool.v1.ListTenantsResponse.tenants:type_name -> warmpool.v1.Tenant
-	7,  // 15: warmpool.v1.RotateKeyResponse.tenant:type_name -> warmpool.v1.Tenant
-	7,  // 16: warmpool.v1.RevokeKeyResponse.tenant:type_name -> warmpool.v1.Tenant
-	21, // 17: warmpool.v1.GetUsageResponse.usage:type_name -> warmpool.v1.Usage
-	24, // 18: warmpool.v1.ListAuditResponse.events:type_name -> warmpool.v1.AuditEvent
-	25, // 19: warmpool.v1.AuditEvent.time:type_name -> google.protobuf.Timestamp
+	9,  // 3: warmpool.v1.GetStatusResponse.tenant:type_name -> warmpool.v1.Tenant
+	7,  // 4: warmpool.v1.GetStatusResponse.templates:type_name -> warmpool.v1.TemplateStatus
+	27, // 5: warmpool.v1.TemplateStatus.retry_at:type_name -> google.protobuf.Timestamp
+	8,  // 6: warmpool.v1.TemplateStatus.instances:type_name -> warmpool.v1.InstanceStatus
+	27, // 7: warmpool.v1.InstanceStatus.since:type_name -> google.protobuf.Timestamp
+	27, // 8: warmpool.v1.Tenant.created_at:type_name -> google.protobuf.Timestamp
+	10, // 9: warmpool.v1.Tenant.keys:type_name -> warmpool.v1.Key
+	27, // 10: warmpool.v1.Key.created_at:type_name -> google.protobuf.Timestamp
+	27, // 11: warmpool.v1.Key.expires_at:type_name -> google.protobuf.Timestamp
+	9,  // 12: warmpool.v1.CreateTenantResponse.tenant:type_name -> warmpool.v1.Tenant
+	9,  // 13: warmpool.v1.UpdateTenantResponse.tenant:type_name -> warmpool.v1.Tenant
+	9,  // 14: warmpool.v1.ListTenantsResponse.tenants:type_name -> warmpool.v1.Tenant
+	9,  // 15: warmpool.v1.RotateKeyResponse.tenant:type_name -> warmpool.v1.Tenant
+	9,  // 16: warmpool.v1.RevokeKeyResponse.tenant:type_name -> warmpool.v1.Tenant
+	23, // 17: warmpool.v1.GetUsageResponse.usage:type_name -> warmpool.v1.Usage
+	26, // 18: warmpool.v1.ListAuditResponse.events:type_name -> warmpool.v1.AuditEvent
+	27, // 19: warmpool.v1.AuditEvent.time:type_name -> google.protobuf.Timestamp
 	0,  // 20: warmpool.v1.OperatorService.GetStatus:input_type -> warmpool.v1.GetStatusRequest
 	3,  // 21: warmpool.v1.OperatorService.SetDraining:input_type -> warmpool.v1.SetDrainingRequest
-	9,  // 22: warmpool.v1.OperatorService.CreateTenant:input_type -> warmpool.v1.CreateTenantRequest
-	11, // 23: warmpool.v1.OperatorService.UpdateTenant:input_type -> warmpool.v1.UpdateTenantRequest
-	13, // 24: warmpool.v1.OperatorService.ListTenants:input_type -> warmpool.v1.ListTenantsRequest
-	15, // 25: warmpool.v1.OperatorService.RotateKey:input_type -> warmpool.v1.RotateKeyRequest
-	17, // 26: warmpool.v1.OperatorService.RevokeKey:input_type -> warmpool.v1.RevokeKeyRequest
-	19, // 27: warmpool.v1.OperatorService.GetUsage:input_type -> warmpool.v1.GetUsageRequest
-	22, // 28: warmpool.v1.OperatorService.ListAudit:input_type -> warmpool.v1.ListAuditRequest
-	2,  // 29: warmpool.v1.OperatorService.GetStatus:output_type -> warmpool.v1.GetStatusResponse
-	4,  // 30: warmpool.v1.OperatorService.SetDraining:output_type -> warmpool.v1.SetDrainingResponse
-	10, // 31: warmpool.v1.OperatorService.CreateTenant:output_type -> warmpool.v1.CreateTenantResponse
-	12, // 32: warmpool.v1.OperatorService.UpdateTenant:output_type -> warmpool.v1.UpdateTenantResponse
-	14, // 33: warmpool.v1.OperatorService.ListTenants:output_type -> warmpool.v1.ListTenantsResponse
-	16, // 34: warmpool.v1.OperatorService.RotateKey:output_type -> warmpool.v1.RotateKeyResponse
-	18, // 35: warmpool.v1.OperatorService.RevokeKey:output_type -> warmpool.v1.RevokeKeyResponse
-	20, // 36: warmpool.v1.OperatorService.GetUsage:output_type -> warmpool.v1.GetUsageResponse
-	23, // 37: warmpool.v1.OperatorService.ListAudit:output_type -> warmpool.v1.ListAuditResponse
-	29, // [29:38] is the sub-list for method output_type
-	20, // [20:29] is the sub-list for method input_type
+	5,  // 22: warmpool.v1.OperatorService.Reload:input_type -> warmpool.v1.ReloadRequest
+	11, // 23: warmpool.v1.OperatorService.CreateTenant:input_type -> warmpool.v1.CreateTenantRequest
+	13, // 24: warmpool.v1.OperatorService.UpdateTenant:input_type -> warmpool.v1.UpdateTenantRequest
+	15, // 25: warmpool.v1.OperatorService.ListTenants:input_type -> warmpool.v1.ListTenantsRequest
+	17, // 26: warmpool.v1.OperatorService.RotateKey:input_type -> warmpool.v1.RotateKeyRequest
+	19, // 27: warmpool.v1.OperatorService.RevokeKey:input_type -> warmpool.v1.RevokeKeyRequest
+	21, // 28: warmpool.v1.OperatorService.GetUsage:input_type -> warmpool.v1.GetUsageRequest
+	24, // 29: warmpool.v1.OperatorService.ListAudit:input_type -> warmpool.v1.ListAuditRequest
+	2,  // 30: warmpool.v1.OperatorService.GetStatus:output_type -> warmpool.v1.GetStatusResponse
+	4,  // 31: warmpool.v1.OperatorService.SetDraining:output_type -> warmpool.v1.SetDrainingResponse
+	6,  // 32: warmpool.v1.OperatorService.Reload:output_type -> warmpool.v1.ReloadResponse
+	12, // 33: warmpool.v1.OperatorService.CreateTenant:output_type -> warmpool.v1.CreateTenantResponse
+	14, // 34: warmpool.v1.OperatorService.UpdateTenant:output_type -> warmpool.v1.UpdateTenantResponse
+	16, // 35: warmpool.v1.OperatorService.ListTenants:output_type -> warmpool.v1.ListTenantsResponse
+	18, // 36: warmpool.v1.OperatorService.RotateKey:output_type -> warmpool.v1.RotateKeyResponse
+	20, // 37: warmpool.v1.OperatorService.RevokeKey:output_type -> warmpool.v1.RevokeKeyResponse
+	22, // 38: warmpool.v1.OperatorService.GetUsage:output_type -> warmpool.v1.GetUsageResponse
+	25, // 39: warmpool.v1.OperatorService.ListAudit:output_type -> warmpool.v1.ListAuditResponse
+	30, // [30:40] is the sub-list for method output_type
+	20, // [20:30] is the sub-list for method input_type
 	20, // [20:20] is the sub-list for extension type_name
 	20, // [20:20] is the sub-list for extension extendee
 	0,  // [0:20] is the sub-list for field type_name
@@ -1920,14 +2058,14 @@ func file_warmpool_v1_operator_proto_init() {
 	if File_warmpool_v1_operator_proto != nil {
 		return
 	}
-	file_warmpool_v1_operator_proto_msgTypes[11].OneofWrappers = []any{}
+	file_warmpool_v1_operator_proto_msgTypes[13].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_warmpool_v1_operator_proto_rawDesc), len(file_warmpool_v1_operator_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   25,
+			NumMessages:   27,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

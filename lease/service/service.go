@@ -51,6 +51,8 @@ type Config struct {
 	Ladder reset.Config
 	// Resumed is called with each active lease that was adopted, before any caller can use it.
 	Resumed func(*Live)
+	// Reload, if it is set, reads the configuration again. It returns the changed settings that need a restart.
+	Reload func(context.Context) ([]string, error)
 	// DiskFull reports whether there is too little room for another lease.
 	DiskFull func() bool
 
