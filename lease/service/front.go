@@ -4,14 +4,10 @@ import (
 	"context"
 	"maps"
 	"slices"
-	"time"
 
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/store"
 )
-
-// searchesPerSecond bounds the reads of a shared store that strangers can cause through FindToken.
-const searchesPerSecond = 20
 
 // TenantOf is the tenant that a context from Identify acts for.
 func TenantOf(ctx context.Context) string { return callerOf(ctx).tenant }
@@ -40,9 +36,6 @@ func (s *Service) FindToken(ctx context.Context, matches func(token string) bool
 	lease, token = s.matchToken(each(lives, func(l *Live) *api.Lease { return l.current().Lease }), matches)
 	if token != "" || s.config.Cluster == nil {
 		return lease, token, nil
-	}
-	if !s.searches.Allow() {
-		return "", "", api.Retryf(api.ReasonRateLimited, time.Second, "this node looks up %d links a second for other nodes' leases", searchesPerSecond)
 	}
 	for filter := (store.Filter{State: api.StateActive, Limit: maxPage}); ; {
 		leases, err := s.config.Store.List(ctx, filter)

@@ -24,7 +24,6 @@ import (
 	"github.com/jonboulle/clockwork"
 	"github.com/prometheus/client_golang/prometheus"
 	"go.opentelemetry.io/otel/trace"
-	"golang.org/x/time/rate"
 
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/broker"
@@ -100,7 +99,6 @@ type Service struct {
 	log      *slog.Logger
 	metrics  metrics
 	macKey   []byte
-	searches *rate.Limiter
 	sealer   sealer
 	schedule schedule
 	waking   waking
@@ -109,6 +107,8 @@ type Service struct {
 	admitting         atomic.Int32
 	// creating holds the IDs of leases that may be stored, and are not yet in leases.
 	creating sync.Map
+	// tenantValues holds what Live.TenantValue has made.
+	tenantValues sync.Map
 	// patience ends when the service will wait no longer for guests and stores.
 	patience     context.Context
 	losePatience context.CancelFunc
@@ -143,7 +143,6 @@ func New(ctx context.Context, config Config) (*Service, error) {
 	}
 	s := &Service{
 		config: config, clock: config.Clock, log: config.Logger, metrics: newMetrics(config.Registerer), macKey: macKey,
-		searches: rate.NewLimiter(searchesPerSecond, searchesPerSecond),
 		schedule: schedule{clock: config.Clock, changed: make(chan struct{}, 1)},
 		waking:   waking{turn: make(chan struct{}, 1)},
 		leases:   map[string]*Live{}, acquiring: map[tenantKey]chan struct{}{}, refusedAt: map[string]time.Time{},
