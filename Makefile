@@ -77,7 +77,7 @@ bench: guests ## Measure every driver, level and interface beside the peers; ARG
 
 faults: guests ## Run the long fault campaign on three nodes; FAULTS=550 and SEED=1 unless set
 	@.make/install-packages test
-	go test -v -count 1 -timeout 1h -exec $(CURDIR)/.make/as-root ./bench/faults -faults $(or $(FAULTS),550) -seed $(or $(SEED),1)
+	go test -v -count 1 -timeout 1h -exec $(CURDIR)/.make/as-root ./bench/faults -run UnderFaults -faults $(or $(FAULTS),550) -seed $(or $(SEED),1)
 
 test-deploy: guests dist ## Check the package, the unit, the image and the manifests with real tools
 	@.make/install-packages deploy

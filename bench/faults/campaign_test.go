@@ -4,12 +4,12 @@ import (
 	"context"
 	"crypto/ed25519"
 	"flag"
+	"fmt"
 	"maps"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"sync"
 	"syscall"
 	"testing"
@@ -32,6 +32,17 @@ const (
 	// patience detects a hang.
 	patience = 2 * time.Minute
 )
+
+const lostAfter = 2 * time.Second
+
+// The template resets in place, so that one incarnation serves several leases of a subject.
+const configuration = `
+store: redis://%s
+cluster: {name: %s, key_file: %s, listen: %s, advertise: %s, lost_after: %s}
+host: {memory: 64GiB}
+templates:
+  default: {driver: container, warm: {min: 2, max: 6}, reset: env}
+`
 
 type campaign struct {
 	*site
@@ -62,11 +73,20 @@ func answer[Request, Response any](c *campaign, read func(context.Context, Reque
 	return must(response, err)
 }
 
+func (c *campaign) configure(n *node) string {
+	link := redistest.Address()
+	n.store, n.link = redistest.NewProxy(c, c.redis.Addr()), redistest.NewProxy(c, link)
+	return fmt.Sprintf(configuration, n.store.Addr, n.name, filepath.Join(c.bin, "cluster.key"), link, n.link.Addr, lostAfter)
+}
+
 func TestThePoolKeepsItsPromisesUnderFaults(t *testing.T) {
 	c := &campaign{site: newSite(t), seed: *seed, began: time.Now(), promised: map[string]*promises{}}
+	for _, name := range []string{"a", "b", "c"} {
+		c.newNode(name, c.configure)
+	}
 	c.awaitHealth()
-	c.keys = map[string]string{adminTenant: strings.TrimSpace(string(must(os.ReadFile(c.nodes[0].path("state/admin.key")))))}
-	c.signer = must(receipt.ParsePublicKey(must(os.ReadFile(c.nodes[2].path("state/receipt.key.pub")))))
+	c.keys = map[string]string{adminTenant: c.nodes[0].adminKey()}
+	c.signer = must(receipt.ParsePublicKey(must(os.ReadFile(filepath.Join(c.nodes[2].state, "receipt.key.pub")))))
 	for tenant, limit := range map[string]uint32{openTenant: 0, cappedTenant: quota} {
 		c.keys[tenant] = must(c.admin().operator.CreateTenant(t.Context(), &api.CreateTenantRequest{Name: tenant, MaxLeases: limit})).GetKey()
 		// A node that is slow to take the announcement learns of the key from its next heartbeat.
@@ -106,7 +126,7 @@ func TestThePoolKeepsItsPromisesUnderFaults(t *testing.T) {
 func (c *campaign) awaitHealth() {
 	for _, n := range c.nodes {
 		redistest.Eventually(c, n.name+" is ready, and has sent its records", func() bool {
-			return n.answers("/readyz") && len(must(os.ReadDir(n.path("state/outbox")))) == 0
+			return n.answers("/readyz") && len(must(os.ReadDir(filepath.Join(n.state, "outbox")))) == 0
 		})
 	}
 }
@@ -243,7 +263,7 @@ func (c *campaign) checkTraffic(injected map[string]int, records []*api.Lease) {
 func (c *campaign) checkNothingIsLeft() {
 	for _, n := range c.nodes {
 		n.stop(syscall.SIGINT)
-		if left := must(filepath.Glob(n.path("state/instances/*"))); left != nil || n.crashed() || !n.process.ProcessState.Success() {
+		if left := must(filepath.Glob(filepath.Join(n.state, "instances/*"))); left != nil || n.crashed() || !n.process.ProcessState.Success() {
 			c.Errorf("%s left %q, and ended with %v; it panicked: %v", n.name, left, n.process.ProcessState, n.crashed())
 		}
 	}

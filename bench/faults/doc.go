@@ -1,7 +1,11 @@
-// Package faults is the fault campaign, as tests. Three `warmpool serve`
-// processes and a Redis run under load, with real guests on the container
-// driver, while they are killed, paused and partitioned. What the clients saw is
-// then checked with Porcupine, and against the records and the host. It needs root.
+// Package faults is the fault campaign and the upgrade test. Both need root.
 //
-// A seed fixes the faults and the clients' choices, but not how they interleave.
+// In the campaign, three `warmpool serve` processes and a Redis run under load,
+// with real guests on the container driver, while they are killed, paused and
+// partitioned. What the clients saw is then checked with Porcupine, and against
+// the records and the host. A seed fixes the faults and the clients' choices,
+// but not how they interleave.
+//
+// The upgrade test has a released build leave records and running leases, and
+// finds them whole under this one.
 package faults

@@ -2,7 +2,6 @@ package faults
 
 import (
 	"bytes"
-	"fmt"
 	"net/http"
 	"os"
 	"os/exec"
@@ -22,18 +21,6 @@ import (
 	"github.com/warmpool/warmpool/lease/store/redistest"
 	"github.com/warmpool/warmpool/pool/template/templatetest"
 )
-
-const lostAfter = 2 * time.Second
-
-// The template resets in place, so that one incarnation serves several leases of a subject.
-const configuration = `
-listen: %s
-store: redis://%s
-cluster: {name: %s, key_file: %s, listen: %s, advertise: %s, lost_after: %s}
-host: {memory: 64GiB}
-templates:
-  default: {driver: container, warm: {min: 2, max: 6}, reset: env}
-`
 
 func must[T any](value T, err error) T {
 	if err != nil {
@@ -61,9 +48,11 @@ type site struct {
 type node struct {
 	*site
 	name, url, dir string
-	store, link    *redistest.Proxy
-	process        *exec.Cmd
-	exited         chan struct{}
+	// programs is the folder of the build that it starts.
+	programs, state, cache string
+	store, link            *redistest.Proxy
+	process                *exec.Cmd
+	exited                 chan struct{}
 }
 
 func newSite(t *testing.T) *site {
@@ -82,38 +71,50 @@ func newSite(t *testing.T) *site {
 		close(done)
 		reaping.Wait()
 	})
-	for _, name := range []string{"a", "b", "c"} {
-		s.nodes = append(s.nodes, s.newNode(name))
-	}
 	return s
 }
 
-func (s *site) newNode(name string) *node {
-	listen, link := redistest.Address(), redistest.Address()
-	n := &node{
-		site: s, name: name, url: "http://" + listen, dir: must(os.MkdirTemp("", "warmpool-faults-")),
-		store: redistest.NewProxy(s, s.redis.Addr()), link: redistest.NewProxy(s, link),
-	}
-	text := fmt.Sprintf(configuration, listen, n.store.Addr, name, filepath.Join(s.bin, "cluster.key"), link, n.link.Addr, lostAfter)
-	must(0, os.WriteFile(n.path("pool.yaml"), []byte(text), 0o600))
+// newNode starts a node. configure may change its folders, and returns all of its configuration but the address.
+func (s *site) newNode(name string, configure func(*node) string) *node {
+	listen := redistest.Address()
+	n := &node{site: s, name: name, url: "http://" + listen, dir: must(os.MkdirTemp("", "warmpool-faults-")), programs: s.bin}
+	n.state, n.cache = n.path("state"), n.path("cache")
 	s.Cleanup(func() {
-		n.stop(syscall.SIGKILL)
-		if output, err := n.command("sweep").CombinedOutput(); s.Failed() {
-			s.Logf("the log of %s is %s; sweeping: %v %s", name, n.path("log"), err, output)
+		if s.Failed() {
+			s.Logf("the log of %s is %s", name, n.path("log"))
 		} else {
 			_ = os.RemoveAll(n.dir)
 		}
 	})
+	must(0, os.WriteFile(n.path("pool.yaml"), []byte("listen: "+listen+"\n"+configure(n)), 0o600))
+	s.Cleanup(func() {
+		n.stop(syscall.SIGKILL)
+		if output, err := s.output(n.command("sweep")); err != nil {
+			s.Logf("sweeping %s: %v %s", name, err, output)
+		}
+	})
 	n.start()
+	s.nodes = append(s.nodes, n)
 	return n
+}
+
+// output runs a short program, whose status reapOrphans would otherwise take.
+func (s *site) output(command *exec.Cmd) ([]byte, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return command.CombinedOutput()
+}
+
+func (n *node) adminKey() string {
+	return strings.TrimSpace(string(must(os.ReadFile(filepath.Join(n.state, "admin.key")))))
 }
 
 func (n *node) path(name string) string { return filepath.Join(n.dir, name) }
 
 func (n *node) command(args ...string) *exec.Cmd {
-	command := exec.Command(filepath.Join(n.bin, "warmpool"), args...)
+	command := exec.Command(filepath.Join(n.programs, "warmpool"), args...)
 	command.Env = append(slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "WARMPOOL_") || strings.HasPrefix(v, "OTEL_") }),
-		"WARMPOOL_STATE_DIR="+n.path("state"), "WARMPOOL_CACHE_DIR="+templatetest.CacheDir())
+		"WARMPOOL_STATE_DIR="+n.state, "WARMPOOL_CACHE_DIR="+n.cache)
 	return command
 }
 
@@ -163,7 +164,7 @@ func (n *node) answers(path string) bool {
 }
 
 func (n *node) stop(signal syscall.Signal) {
-	for _, file := range must(filepath.Glob(n.path("state/instances/*/cgroup.json"))) {
+	for _, file := range must(filepath.Glob(filepath.Join(n.state, "instances/*/cgroup.json"))) {
 		text, _ := os.ReadFile(file)
 		n.mu.Lock()
 		for _, path := range regexp.MustCompile(`/sys/fs/cgroup/[^"]+`).FindAll(text, -1) {
