@@ -59,6 +59,11 @@ func (*machine) Park(context.Context) error      { return nil }
 func (*machine) Wake(context.Context) error      { return nil }
 func (m *machine) Destroy(context.Context) error { m.exit(); return nil }
 
+func (*machine) LostWrites(context.Context) (bool, error) { return false, nil }
+
+// ScratchFile may be any regular file.
+func (*machine) ScratchFile() string { return "/proc/self/exe" }
+
 // agree is an agent that says that it has done whatever it is asked.
 func agree(channel io.ReadWriteCloser) {
 	if session, err := wire.NewLine(channel).Accept(); err == nil {
