@@ -3,13 +3,9 @@
 package telemetry
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
-	"os"
-	"strings"
 	"sync"
 	"time"
 
@@ -33,12 +29,6 @@ const (
 	flushDeadline = 5 * time.Second
 )
 
-// The values of OTEL_EXPORTER_OTLP_PROTOCOL that are spoken.
-const (
-	protocolHTTP = "http/protobuf"
-	protocolGRPC = "grpc"
-)
-
 // Telemetry is what the service reports through.
 type Telemetry struct {
 	Logger *slog.Logger
@@ -47,29 +37,37 @@ type Telemetry struct {
 	shutdowns []func(context.Context) error
 }
 
-// Start sends logs to console, and logs and traces wherever the environment says.
+// Start is New.
 func Start(ctx context.Context, console slog.Handler, version string) (*Telemetry, error) {
-	t := &Telemetry{Logger: slog.New(console), Tracer: noop.Tracer{}}
-	traces, tracesErr := protocolOf("TRACES")
-	logs, logsErr := protocolOf("LOGS")
-	if err := cmp.Or(tracesErr, logsErr); err != nil || traces == "" && logs == "" {
-		return t, err
+	return New(ctx, console, version), nil
+}
+
+// New sends logs to console, and logs and traces wherever the environment says.
+// A setting that it cannot use gets a warning, as OpenTelemetry's specification asks.
+func New(ctx context.Context, console slog.Handler, version string) *Telemetry {
+	// Trouble is reported to the console only: exporting that too would feed itself.
+	local := slog.New(console)
+	t := &Telemetry{Logger: local, Tracer: noop.Tracer{}}
+	env := environment{local}
+	if env.choice("OTEL_SDK_DISABLED", "true", "false") == "true" {
+		return t
 	}
-	// A failed export is reported to the console only: exporting that too would feed itself.
-	otel.SetErrorHandler(otel.ErrorHandlerFunc(func(err error) {
-		slog.New(console).Warn("telemetry was not exported", "error", err)
-	}))
+	traces, logs := env.protocolOf("TRACES"), env.protocolOf("LOGS")
+	if traces == "" && logs == "" {
+		return t
+	}
+	otel.SetErrorHandler(otel.ErrorHandlerFunc(func(err error) { local.Warn("telemetry has a fault", "error", err) }))
+	// With an error it still returns the attributes that it could read.
 	identity, err := resource.New(ctx,
 		resource.WithAttributes(attribute.String("service.name", "warmpool"), attribute.String("service.version", version)),
 		resource.WithHost(), resource.WithTelemetrySDK(), resource.WithFromEnv())
 	if err != nil {
-		return nil, fmt.Errorf("OTEL_RESOURCE_ATTRIBUTES: %w", err)
+		local.WarnContext(ctx, "a part of OTEL_RESOURCE_ATTRIBUTES is ignored", "error", err)
 	}
 	if err := errors.Join(t.exportTraces(ctx, traces, identity), t.exportLogs(ctx, logs, identity)); err != nil {
-		t.Close()
-		return nil, err
+		local.WarnContext(ctx, "telemetry is not exported", "error", err)
 	}
-	return t, nil
+	return t
 }
 
 func (t *Telemetry) exportTraces(ctx context.Context, protocol string, identity *resource.Resource) (err error) {
@@ -104,26 +102,6 @@ func (t *Telemetry) exportLogs(ctx context.Context, protocol string, identity *r
 	t.Logger = slog.New(slog.NewMultiHandler(t.Logger.Handler(), otelslog.NewHandler(scope, otelslog.WithLoggerProvider(provider))))
 	t.shutdowns = append(t.shutdowns, provider.Shutdown)
 	return nil
-}
-
-// protocolOf says how a signal is exported, or "" if it is not.
-func protocolOf(signal string) (string, error) {
-	setting := func(name string) string {
-		return cmp.Or(os.Getenv("OTEL_EXPORTER_OTLP_"+signal+"_"+name), os.Getenv("OTEL_EXPORTER_OTLP_"+name))
-	}
-	exporter, endpoint := strings.ToLower(os.Getenv("OTEL_"+signal+"_EXPORTER")), setting("ENDPOINT")
-	protocol := strings.ToLower(cmp.Or(setting("PROTOCOL"), protocolHTTP))
-	switch {
-	case strings.EqualFold(os.Getenv("OTEL_SDK_DISABLED"), "true"), exporter == "none", exporter == "" && endpoint == "":
-		return "", nil
-	case exporter != "" && exporter != "otlp":
-		return "", fmt.Errorf("OTEL_%s_EXPORTER is %q: use otlp or none", signal, exporter)
-	case protocol != protocolHTTP && protocol != protocolGRPC:
-		return "", fmt.Errorf("the OTLP protocol is %q: use %s or %s", protocol, protocolHTTP, protocolGRPC)
-	case endpoint != "" && !strings.Contains(endpoint, "://"):
-		return "", fmt.Errorf("the OTLP endpoint %q needs a scheme: write http://%[1]s or https://%[1]s", endpoint)
-	}
-	return protocol, nil
 }
 
 // Close sends what is still queued. A collector that is down gets a warning, and fails nothing.
