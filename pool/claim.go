@@ -238,12 +238,12 @@ func (g *group[I]) mustClimb(s *slot[I]) Reason {
 		return ReasonShutdown
 	case s.adopted:
 		return ReasonAdopted
+	case s.version != g.serving:
+		return ReasonRetired
 	case !s.version.info.InPlace:
 		return ReasonLevel
 	case s.holder.subject == "":
 		return ReasonNoSubject
-	case s.version != g.serving:
-		return ReasonRetired
 	case s.leases >= g.MaxLeases:
 		return ReasonMaxLeases
 	case g.tooOld(s):

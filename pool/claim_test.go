@@ -31,7 +31,7 @@ func TestAWarmAcquireIsImmediateAndThePoolRefillsBehindIt(t *testing.T) {
 	})
 }
 
-func TestAnAcquireGrowsAnEmptyPoolWithoutWarmupOrParking(t *testing.T) {
+func TestAnAcquireGrowsAnEmptyPoolWithoutRehearsalOrParking(t *testing.T) {
 	withTemplate(t, pool.Template{WarmMax: 1}, newLadder("v1"), func(r rig) {
 		c := r.acquire("a", "")
 		equal(r, "waited", c.Waited, restoreTime)
@@ -39,7 +39,7 @@ func TestAnAcquireGrowsAnEmptyPoolWithoutWarmupOrParking(t *testing.T) {
 	})
 }
 
-func TestOnlyAsManyRestoresSkipWarmupAsCallersWait(t *testing.T) {
+func TestOnlyAsManyRestoresSkipTheRehearsalAsCallersWait(t *testing.T) {
 	inPool(t, 100*gib, func(r rig) {
 		r.set(pool.Template{Name: "t", WarmMin: 2, WarmMax: 2}, newLadder("v1"))
 		time.Sleep(restoreTime - 1)

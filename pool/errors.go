@@ -11,6 +11,8 @@ var (
 	ErrClosed = errors.New("the pool is shutting down")
 	// ErrUnknownTemplate is wrapped in an error that names the template.
 	ErrUnknownTemplate = errors.New("unknown template")
+	// ErrGivenUp is wrapped by a Clean that ends an instance for a cause that is not its template's.
+	ErrGivenUp = errors.New("the instance was given up")
 	// ErrReleased is returned by a second release of one claim.
 	ErrReleased = errors.New("the claim was already released")
 )

@@ -157,8 +157,8 @@ func (j *job[I]) finish(ctx context.Context, inPlace bool, err error) {
 	}
 	j.end()
 	switch {
-	case err != nil && inPlace:
-		// A guest that leased code has run in says nothing about the template.
+	case err != nil && inPlace, errors.Is(err, ErrGivenUp):
+		// A guest that leased code has run in says nothing about the template either.
 		g.log.Warn("instance lost after its reset", "instance", s.id, "error", err)
 		p.destroy(s)
 	case err != nil:

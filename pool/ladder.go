@@ -58,13 +58,14 @@ type Job interface {
 }
 
 // Clean resets an instance after a lease and proves it. It reports whether the
-// machine that the lease ran in was kept. An error has the instance destroyed.
+// machine that the lease ran in was kept. An error has the instance destroyed,
+// and counts against the template unless it wraps ErrGivenUp.
 type Clean func(ctx context.Context, job Job) (inPlace bool, err error)
 
 // Reason is why a reset goes to the snapshot rung. It is fit for a metric's label.
 type Reason string
 
-// The pool's reasons. With ReasonShutdown the instance is to be destroyed once it is proved.
+// The pool's reasons. With ReasonShutdown or ReasonRetired the instance is to be destroyed once it is proved.
 const (
 	ReasonLevel     Reason = "level"
 	ReasonNoSubject Reason = "no-subject"

@@ -59,7 +59,7 @@ func (c *climb) afterLease(ctx context.Context) (cleanup receipt.Cleanup, err er
 	escalation := c.escalate(ctx, why)
 	cleanup.Attempt, err = c.fromSnapshot(ctx)
 	cleanup.Escalation, cleanup.ReusableBy = escalation, receipt.ReuseAny
-	if err != nil || why == pool.ReasonShutdown {
+	if err != nil || unwanted(why) {
 		err = errors.Join(err, c.Destroy(ctx))
 		cleanup.ReusableBy, cleanup.Destruction = receipt.ReuseNone, c.machine.gone()
 	}
@@ -143,16 +143,28 @@ func (c *climb) fromSnapshot(ctx context.Context) (receipt.Attempt, error) {
 			}
 			return private("the machine could not be replaced", errors.Join(err, lingers))
 		})
-		if err != nil || c.job.Climb() == pool.ReasonShutdown || c.job.Climb() == pool.ReasonRetired || c.job.CallerWaiting() {
+		if err != nil || unwanted(c.job.Climb()) {
 			return err
 		}
-		hang := restoreHang + warmupHang*time.Duration(len(c.ladder.template.Config.Warmup))
-		err = c.step(ctx, "warm", hang, c.machine.Warm)
-		if err != nil || len(c.ladder.template.Config.Warmup) == 0 {
-			return private("the template's warmup failed", err)
-		}
-		return c.checkDisk(ctx)
+		return c.warm(ctx)
 	})
+}
+
+// unwanted reports whether the pool will destroy the instance once it is proved.
+func unwanted(why pool.Reason) bool { return why == pool.ReasonShutdown || why == pool.ReasonRetired }
+
+// warm always runs a template's warmup, which may be what sets an instance
+// apart from its clones. Without one it only saves time, which a caller who waits would not.
+func (c *climb) warm(ctx context.Context) error {
+	commands := len(c.ladder.template.Config.Warmup)
+	if commands == 0 && c.job.CallerWaiting() {
+		return nil
+	}
+	err := c.step(ctx, "warm", restoreHang+warmupHang*time.Duration(commands), c.machine.Warm)
+	if err != nil || commands == 0 {
+		return private("the template's warmup failed", err)
+	}
+	return c.checkDisk(ctx)
 }
 
 // attempt runs rungs and, if they all succeed, the proofs.

@@ -1,6 +1,8 @@
 package reset
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -188,4 +190,64 @@ func TestAMachineThatLostWritesIsNotReusedInPlace(t *testing.T) {
 		r, _ := l.release(t)
 		expect(t, "receipt", fmt.Sprintln(r.Escalation, r.Proved, r.ReusableBy), "lost-writes m1 any\n")
 	})
+}
+
+func TestWarmupRunsForACallerWhoWaits(t *testing.T) {
+	withLease(t, driver.LevelSnapshot, Config{}, func(t *testing.T, l leased) {
+		l.claim.Instance.ladder.template.Config.Warmup = []string{"touch /tmp/w"}
+		go func() {
+			_, _ = l.pool.Acquire(t.Context(), pool.Request{Template: "t", Tenant: "b", Wait: restoreHang})
+		}()
+		synctest.Wait()
+		_, steps := l.release(t)
+		expect(t, "it was warmed and handed over in "+steps, strings.HasSuffix(steps, "m1 warm, m1 prove"), true)
+	})
+}
+
+func TestAWarmupThatLostWritesFailsTheRestore(t *testing.T) {
+	withLease(t, driver.LevelSnapshot, Config{}, func(t *testing.T, l leased) {
+		ladder := l.claim.Instance.ladder
+		restore := ladder.restore
+		ladder.template.Config.Warmup = []string{"touch /tmp/w"}
+		ladder.restore = func(ctx context.Context) (machine, error) {
+			m, err := restore(ctx)
+			if err == nil {
+				m.(*fake).lostWrites = true
+			}
+			return m, err
+		}
+		r, _ := l.release(t)
+		expect(t, "receipt", fmt.Sprint(r.ReusableBy, ": ", r.Error), "none: "+errLostWrites.Error())
+	})
+}
+
+func TestAReceiptThatIsNotStoredTellsOfTheDestructionAndFailsNoTemplate(t *testing.T) {
+	for _, level := range []driver.Level{driver.LevelSnapshot, driver.LevelEnv} {
+		withLease(t, level, Config{}, func(t *testing.T, l leased) {
+			var offered *receipt.Signed
+			signed, err := Release(t.Context(), l.claim, Ending{Key: testKey, Keep: func(s *receipt.Signed) error {
+				offered = s
+				return errors.New("the store is down")
+			}})
+			if err != nil {
+				t.Fatal(err)
+			}
+			r := signed.Receipt
+			expect(t, "the receipt to store is the one handed out", offered, signed)
+			expect(t, "reusable by", r.ReusableBy, receipt.ReuseNone)
+			expect(t, "evidence", r.Destruction["process"].Saw, r.Proved+" destroyed: true")
+			expect(t, "sequence", r.Chain.Sequence, 1)
+			expect(t, "the template's failure", l.pool.Status().Templates[0].Failure, nil)
+		})
+	}
+}
+
+func TestTheReceiptOfARemovedTemplatesInstanceTellsOfItsDestruction(t *testing.T) {
+	for _, level := range []driver.Level{driver.LevelSnapshot, driver.LevelEnv} {
+		withLease(t, level, Config{}, func(t *testing.T, l leased) {
+			expect(t, "remove", l.pool.Remove("t"), nil)
+			r, _ := l.release(t)
+			expect(t, "receipt", fmt.Sprintln(r.Proofs.Err(), r.ReusableBy, r.Destruction["process"].Saw), "<nil> none m1 destroyed: true\n")
+		})
+	}
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/ed25519"
 	"errors"
+	"fmt"
 
 	"github.com/warmpool/warmpool/pool"
 	"github.com/warmpool/warmpool/pool/driver"
@@ -76,8 +77,9 @@ type Ending struct {
 	// Receipt is filled in but for its Cleanup and Chain, and Key signs it.
 	Receipt receipt.Receipt
 	Key     ed25519.PrivateKey
-	// Keep, if set, stores the receipt before the instance is handed on. If it
-	// fails the instance is destroyed, so that no chain goes on from a link that a crash would lose.
+	// Keep, if set, stores the receipt before the instance is handed on, and fails
+	// only if it has not. Then the instance is destroyed, so that no chain goes on from
+	// a link that a crash would lose, and Keep is called again with a receipt that says so.
 	Keep func(*receipt.Signed) error
 }
 
@@ -98,19 +100,38 @@ func Release(ctx context.Context, claim *Claim, ending Ending) (*receipt.Signed,
 		})
 		// Signing before the instance is handed on keeps its chain in order.
 		r.Chain = i.link
-		s, signErr := receipt.Sign(ending.Key, r)
-		if signErr != nil {
-			return false, errors.Join(err, signErr)
+		var keepErr error
+		if signed, keepErr = ending.issue(r); keepErr == nil {
+			i.link = signed.Next()
+			return r.ReusableBy == receipt.ReuseSubject, err
 		}
-		if signed, i.link = s, s.Next(); ending.Keep != nil {
-			err = errors.Join(err, ending.Keep(s))
+		if r.ReusableBy != receipt.ReuseNone {
+			keepErr = errors.Join(keepErr, i.Destroy(ctx))
+			r.ReusableBy, r.Destruction = receipt.ReuseNone, i.machine.gone()
+			r.Destruction["cause"] = receipt.Observation{
+				Verdict: receipt.Pass, Witness: receipt.Host, Looked: "the service's records",
+				Saw: "they did not take this receipt at once, so the instance was destroyed and its chain ends here",
+			}
+			signed, _ = ending.issue(r) // Whoever keeps it tries again.
 		}
-		return r.ReusableBy == receipt.ReuseSubject, err
+		if err != nil {
+			return false, errors.Join(err, keepErr)
+		}
+		return false, fmt.Errorf("%w, since its receipt was not stored: %w", pool.ErrGivenUp, keepErr)
 	})
 	if signed != nil {
 		return signed, nil
 	}
 	return nil, err
+}
+
+// issue signs a receipt and has it kept. It returns one that was signed, even with an error.
+func (e Ending) issue(r receipt.Receipt) (*receipt.Signed, error) {
+	signed, err := receipt.Sign(e.Key, r)
+	if err != nil || e.Keep == nil {
+		return signed, err
+	}
+	return signed, e.Keep(signed)
 }
 
 // Drill makes one attempt with a fault in it, and does not escalate. Only
