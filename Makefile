@@ -34,10 +34,10 @@ override CMD := $(value CMD)
 endif
 export CMD
 
-.PHONY: help build run serve dist test test-kvm test-deploy fuzz bench faults lint generate clean toolchain guests host
+.PHONY: help build run serve dist test test-kvm test-deploy fuzz bench bench-greedy faults lint generate clean toolchain guests host
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 12
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 14
 
 build: toolchain ## Write bin/warmpool and bin/warmpool-agent
 	@echo "==> Building bin/warmpool and bin/warmpool-agent (a few minutes the first time)" >&2
@@ -74,6 +74,9 @@ bench: guests ## Measure every driver, level and interface beside the peers; ARG
 	@.make/install-runsc $(TOOLS)/bin
 	@.make/install-libraries $(TOOLS)
 	go test -exec $(CURDIR)/.make/as-root ./bench/suite -run '^$$' -bench . -benchtime 1x -timeout 0 $(ARGS)
+
+bench-greedy: guests ## Measure one tenant beside another that does its worst; ARGS='-driver qemu-emulated'
+	go test -exec $(CURDIR)/.make/as-root ./bench/suite -run '^$$' -bench Greedy -benchtime 1x -timeout 0 -out $(CURDIR)/dist/bench-greedy $(ARGS)
 
 faults: guests ## Run the long fault campaign on three nodes; FAULTS=550 and SEED=1 unless set
 	@.make/install-packages test

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/warmpool/warmpool/bench"
+	"github.com/warmpool/warmpool/bench/greedy"
 )
 
 var (
@@ -31,9 +32,13 @@ var results struct {
 	Throughput map[string][]bench.Result `json:"throughput"`
 	Rungs      []rungCosts               `json:"rungs"`
 	Figures    map[string]float64        `json:"figures"`
+	Greedy     *greedy.Report            `json:"greedy,omitempty"`
 }
 
 func TestMain(m *testing.M) {
+	if config := os.Getenv(greedyVariable); config != "" {
+		os.Exit(beGreedy(config))
+	}
 	results.Throughput, results.Figures = map[string][]bench.Result{}, map[string]float64{}
 	code := m.Run()
 	if len(results.Figures) > 0 {

@@ -1,6 +1,7 @@
 package suite
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -68,6 +69,8 @@ type pool struct {
 	min, max int
 	// more is further lines of the template, in YAML's flow style.
 	more string
+	// state is the service's state folder, if it is not to be a temporary one.
+	state string
 }
 
 // service is `warmpool serve`, with two tenants.
@@ -81,12 +84,13 @@ type service struct {
 	operator *lease.Client
 	keys     []string
 	tenants  []*lease.Client
-	stop     func()
+	// stop ends the service well. kill takes its place, and leaves its machines to a sweep.
+	stop, kill func()
 }
 
 func serve(b *testing.B, p pool) *service {
 	b.Helper()
-	s := &service{pool: p, b: b, stateDir: b.TempDir()}
+	s := &service{pool: p, b: b, stateDir: cmp.Or(p.state, b.TempDir())}
 	if p.image == "" {
 		p.image = image.Busybox
 	}
@@ -99,14 +103,17 @@ func serve(b *testing.B, p pool) *service {
 	cmd.Env, cmd.Stderr = append(os.Environ(), "WARMPOOL_STATE_DIR="+s.stateDir), log
 	must(b, cmd.Start())
 	s.pid = cmd.Process.Pid
-	s.stop = sync.OnceFunc(func() {
+	var ending sync.Once
+	s.kill = func() { ending.Do(func() { _, _, _ = cmd.Process.Kill(), cmd.Wait(), log.Close() }) }
+	end := func() {
 		_ = cmd.Process.Signal(syscall.SIGINT)
 		if err := cmd.Wait(); err != nil || b.Failed() {
 			said, _ := os.ReadFile(log.Name())
 			b.Errorf("the service ended with %v: %s", err, said[max(0, len(said)-2000):])
 		}
 		_ = log.Close()
-	})
+	}
+	s.stop = func() { ending.Do(end) }
 	b.Cleanup(s.stop)
 
 	read := func(name string) string {
