@@ -17,19 +17,13 @@ const (
 	insertLease = `INSERT INTO leases
 		(id, tenant, state, template, subject, run_id, labels, has_outputs, idempotency_key, request_mac, seen_at, lease, resume)
 		VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING`
-	updateLease = `UPDATE leases SET state = ?, seen_at = ?, retain_until = ?, bytes = ?, lease = ?, receipt = ?, resume = ?
-		WHERE id = ? AND state != 'ended'`
-	deleteLease = `DELETE FROM leases WHERE id = ? AND state = 'ended'`
+	// The labels are stored twice.
+	updateLease = `UPDATE leases SET state = ?, seen_at = ?, retain_until = ?, bytes = ? + octet_length(labels), lease = ?, receipt = ?, resume = ?,
+		output_bytes = ?, has_outputs = COALESCE(?, has_outputs) WHERE id = ? AND state != 'ended'`
 
 	selectRecord     = `SELECT lease, idempotency_key, request_mac, seen_at, retain_until, receipt, resume FROM leases `
 	selectLease      = selectRecord + `WHERE id = ?`
 	selectLeaseByKey = selectRecord + `WHERE tenant = ? AND idempotency_key = ? AND idempotency_key != ''`
-)
-
-const (
-	// rowOverhead stands for a record's small columns and index entries.
-	rowOverhead = 512
-	pruneBatch  = 200
 )
 
 // Create implements Store.
@@ -67,12 +61,14 @@ func (s *SQLite) Update(_ context.Context, record Record, event *api.AuditEvent)
 	}
 	ended := lease.GetState() == api.StateEnded
 	var retainUntil int64
+	var outputBytes, kept any
 	if ended {
 		retainUntil = record.RetainUntil.UnixNano()
+		outputBytes, kept = storedOutputs(lease)
 	}
 	return s.writer.write(func() error {
 		changed, err := s.writer.exec(updateLease, lease.GetState(), record.SeenAt.UnixNano(), retainUntil,
-			rowOverhead+len(body)+len(record.Receipt), body, record.Receipt, record.Resume, lease.GetId())
+			rowOverhead+len(body)+len(record.Receipt), body, record.Receipt, record.Resume, outputBytes, kept, lease.GetId())
 		if err != nil {
 			return err
 		}
@@ -149,35 +145,4 @@ func scanLease(rows *sql.Rows) (*api.Lease, error) {
 	}
 	lease := &api.Lease{}
 	return lease, proto.Unmarshal(body, lease)
-}
-
-// Prunable implements Store.
-func (s *SQLite) Prunable(ctx context.Context, now time.Time, maxBytes int64) ([]*api.Lease, error) {
-	const ended = " FROM leases INDEXED BY leases_to_prune WHERE state = 'ended'"
-	old, err := collect(ctx, s.readers, scanLease,
-		"SELECT lease"+ended+" AND has_outputs IN (0, 1) AND retain_until <= ? LIMIT ?", now.UnixNano(), pruneBatch)
-	if err != nil || len(old) > 0 {
-		return old, err
-	}
-	const plain = ended + " AND has_outputs = 0"
-	var total int64
-	if err := s.readers.QueryRowContext(ctx, "SELECT COALESCE(SUM(bytes), 0)"+plain).Scan(&total); err != nil || total <= maxBytes {
-		return nil, err
-	}
-	return collect(ctx, s.readers, scanLease, `SELECT lease FROM (
-		SELECT lease, SUM(bytes) OVER (ORDER BY retain_until ROWS UNBOUNDED PRECEDING) - bytes AS freed FROM (
-			SELECT lease, bytes, retain_until`+plain+` ORDER BY retain_until LIMIT ?)
-		) WHERE freed < ?`, pruneBatch, total-maxBytes)
-}
-
-// Prune implements Store.
-func (s *SQLite) Prune(_ context.Context, now time.Time, ids []string) error {
-	return s.writer.write(func() error {
-		for _, id := range ids {
-			if _, err := s.writer.exec(deleteLease, id); err != nil {
-				return err
-			}
-		}
-		return s.pruneHistory(now)
-	})
 }

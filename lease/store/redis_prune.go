@@ -14,98 +14,107 @@ import (
 
 var pruneScript = script("prune")
 
-// Prunable implements Store. A lease with outputs is left to its own node, which may have them on its disk, while that is in the pool.
-func (r *Redis) Prunable(ctx context.Context, now time.Time, maxBytes int64) ([]*api.Lease, error) {
+// Prunable implements Store.
+func (r *Redis) Prunable(ctx context.Context, now time.Time, maxBytes int64) (leases []*api.Lease, err error) {
 	tenants, err := r.names(ctx, "")
 	if err != nil {
 		return nil, err
 	}
-	plain, err := r.oldest(ctx, tenants, false)
+	if err := r.weighOld(ctx, tenants); err != nil {
+		return nil, err
+	}
+	ids, err := r.expired(ctx, tenants, now)
+	if err == nil && len(ids) == 0 {
+		ids, err = r.excess(ctx, tenants, maxBytes)
+	}
 	if err != nil {
 		return nil, err
 	}
-	withOutputs, err := r.oldest(ctx, tenants, true)
-	if err != nil {
-		return nil, err
-	}
+	bytes := 0
+	err = r.visitLeases(ctx, ids, func(lease *api.Lease, size int) bool {
+		if lease.GetState() == api.StateEnded {
+			leases, bytes = append(leases, lease), bytes+size
+		}
+		return len(leases) < pruneBatch && bytes < MaxPageBytes
+	})
+	return leases, err
+}
+
+// expired returns some leases that are past their retention. One with stored outputs is
+// left to its own node, which may have them on its disk, while that is in the pool.
+func (r *Redis) expired(ctx context.Context, tenants []string, now time.Time) (ids []string, err error) {
 	nodes, err := ask(ctx, r, func(p redis.Pipeliner) *redis.StringSliceCmd { return p.HKeys(ctx, poolKey+"nodes") })
 	if err != nil {
 		return nil, err
 	}
 	theirs := func(id string) bool { return NodeOf(id) != r.node && slices.Contains(nodes.Val(), NodeOf(id)) }
-	var spare, old []string
-	for i, z := range slices.Concat(plain, withOutputs) {
-		id, _ := z.Member.(string)
-		if i < len(plain) {
-			spare = append(spare, id)
-		} else if theirs(id) {
-			continue
-		}
-		if int64(z.Score) <= now.UnixMicro() {
-			old = append(old, id)
+	for _, index := range []string{plainIndex, keptIndex} {
+		for offset, full := int64(0), true; full && (offset == 0 || len(ids) == 0); offset += pruneBatch {
+			pages, err := gather(ctx, r, tenants, func(p redis.Pipeliner, tenant string) *redis.StringSliceCmd {
+				return p.ZRangeByScore(ctx, tenantKey(tenant)+index,
+					&redis.ZRangeBy{Min: "-inf", Max: strconv.FormatInt(now.UnixMicro(), 10), Offset: offset, Count: pruneBatch})
+			})
+			if err != nil {
+				return nil, err
+			}
+			full = false
+			for _, page := range pages {
+				full = full || len(page.Val()) == pruneBatch
+				ids = append(ids, slices.DeleteFunc(page.Val(), func(id string) bool { return index == keptIndex && theirs(id) })...)
+			}
 		}
 	}
-	if len(old) == 0 {
-		if old, err = r.excess(ctx, tenants, spare, maxBytes); err != nil {
-			return nil, err
-		}
-	}
-	return r.leases(ctx, old)
+	return ids, nil
 }
 
-func (r *Redis) oldest(ctx context.Context, tenants []string, outputs bool) (oldest []redis.Z, err error) {
-	pages, err := gather(ctx, r, tenants, func(p redis.Pipeliner, tenant string) *redis.ZSliceCmd {
-		return p.ZRangeWithScores(ctx, endedKey(tenant, outputs), 0, pruneBatch-1)
+// excess returns some of the heaviest tenant's leases, if all records are above maxBytes.
+func (r *Redis) excess(ctx context.Context, tenants []string, maxBytes int64) ([]string, error) {
+	sums, err := gather(ctx, r, tenants, func(p redis.Pipeliner, tenant string) *redis.StringCmd {
+		return p.HGet(ctx, tenantKey(tenant)+"meta", "bytes")
 	})
-	for _, page := range pages {
-		oldest = append(oldest, page.Val()...)
+	weights := map[string]int64{}
+	for i, sum := range sums {
+		weights[tenants[i]], _ = sum.Int64()
 	}
-	slices.SortFunc(oldest, func(a, b redis.Z) int { return cmp.Compare(a.Score, b.Score) })
-	return oldest[:min(len(oldest), pruneBatch)], err
-}
-
-// excess returns as many of ids, from the first, as take all records above maxBytes.
-func (r *Redis) excess(ctx context.Context, tenants, ids []string, maxBytes int64) ([]string, error) {
-	var keys []string
-	for _, tenant := range tenants {
-		keys = append(keys, tenantKey(tenant)+"meta")
+	tenant, excess := heaviest(weights, maxBytes)
+	if err != nil || excess == 0 {
+		return nil, err
 	}
-	for _, id := range ids {
-		keys = append(keys, leaseKey(id))
+	oldest, err := ask(ctx, r, func(p redis.Pipeliner) *redis.StringSliceCmd {
+		return p.ZRange(ctx, tenantKey(tenant)+plainIndex, 0, pruneBatch-1)
+	})
+	if err != nil {
+		return nil, err
 	}
-	sizes, err := gather(ctx, r, keys, func(p redis.Pipeliner, key string) *redis.StringCmd { return p.HGet(ctx, key, "bytes") })
-	over := -maxBytes
+	ids := oldest.Val()
+	sizes, err := gather(ctx, r, ids, func(p redis.Pipeliner, id string) *redis.StringCmd { return p.HGet(ctx, leaseKey(id), "bytes") })
 	for i, size := range sizes {
-		bytes, _ := size.Int64()
-		switch {
-		case i < len(tenants):
-			over += bytes
-		case over <= 0:
-			return ids[:i-len(tenants)], nil
-		default:
-			over -= bytes
+		if excess <= 0 {
+			return ids[:i], nil
 		}
+		bytes, _ := size.Int64()
+		excess -= bytes
 	}
 	return ids, err
 }
 
 // Prune implements Store.
 func (r *Redis) Prune(ctx context.Context, now time.Time, ids []string) error {
-	leases, err := r.leases(ctx, ids)
-	if err != nil {
-		return err
-	}
 	if len(ids) == 0 {
 		return r.pruneHistory(ctx, now.Add(-HistoryAge))
 	}
 	byTenant := map[string][]string{}
-	for _, lease := range leases {
+	err := r.visitLeases(ctx, ids, func(lease *api.Lease, _ int) bool {
 		tenant := lease.GetContract().GetTenant()
 		byTenant[tenant] = append(byTenant[tenant], lease.GetId())
+		return true
+	})
+	if err != nil {
+		return err
 	}
 	for tenant, ids := range byTenant {
 		prefix := tenantKey(tenant)
-		keys := []string{prefix + "meta", prefix + "all", prefix + "keys", endedKey(tenant, false), endedKey(tenant, true)}
+		keys := []string{prefix + "meta", prefix + "all", prefix + "keys", prefix + plainIndex, prefix + keptIndex, prefix + unweighedIndex}
 		var args []any
 		for _, id := range ids {
 			keys, args = append(keys, leaseKey(id)), append(args, id)

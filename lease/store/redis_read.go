@@ -11,6 +11,9 @@ import (
 	"github.com/warmpool/warmpool/lease/api"
 )
 
+// scanBatch is how many items one round trip asks for, so that Redis never runs long.
+const scanBatch = 500
+
 // Get implements Store. It knows of what waits in the outbox.
 func (r *Redis) Get(ctx context.Context, id string) (Record, error) {
 	switch w := r.outbox.newest(id); {
@@ -49,7 +52,6 @@ func (r *Redis) names(ctx context.Context, tenant string) ([]string, error) {
 
 // List implements Store. It merges the tenants' indexes a batch at a time, and filters here, so that Redis never runs long.
 func (r *Redis) List(ctx context.Context, filter Filter) (found []*api.Lease, err error) {
-	const scanBatch = 500
 	tenants, err := r.names(ctx, filter.Tenant)
 	if err != nil {
 		return nil, err
@@ -64,11 +66,16 @@ func (r *Redis) List(ctx context.Context, filter Filter) (found []*api.Lease, er
 			return found, err
 		}
 		before = ids[len(ids)-1]
-		leases, err := r.leases(ctx, slices.DeleteFunc(ids, func(id string) bool { return filter.Node != "" && NodeOf(id) != filter.Node }))
+		ids = slices.DeleteFunc(ids, func(id string) bool { return filter.Node != "" && NodeOf(id) != filter.Node })
+		err = r.visitLeases(ctx, ids, func(lease *api.Lease, _ int) bool {
+			if filter.matches(lease) {
+				found = append(found, lease)
+			}
+			return true
+		})
 		if err != nil {
 			return nil, err
 		}
-		found = append(found, slices.DeleteFunc(leases, func(lease *api.Lease) bool { return !filter.matches(lease) })...)
 	}
 	return found[:min(len(found), filter.Limit)], nil
 }
@@ -94,19 +101,34 @@ func (r *Redis) idsBelow(ctx context.Context, tenants []string, index, before st
 	return ids[:count], more, err
 }
 
-// leases leaves out those that were pruned meanwhile.
-func (r *Redis) leases(ctx context.Context, ids []string) (leases []*api.Lease, err error) {
-	bodies, err := gather(ctx, r, ids, func(p redis.Pipeliner, id string) *redis.StringCmd { return p.HGet(ctx, leaseKey(id), "lease") })
-	for _, body := range bodies {
-		if text, missing := body.Bytes(); missing == nil {
-			lease := &api.Lease{}
-			if err := proto.Unmarshal(text, lease); err != nil {
-				return nil, err
+// visitLeases reads leases in order, about MaxPageBytes at a time, for as long as visit wants more. It leaves out those that were pruned meanwhile.
+func (r *Redis) visitLeases(ctx context.Context, ids []string, visit func(lease *api.Lease, size int) (more bool)) error {
+	for ids := range slices.Chunk(ids, scanBatch) {
+		sizes, err := gather(ctx, r, ids, func(p redis.Pipeliner, id string) *redis.IntCmd { return p.HStrLen(ctx, leaseKey(id), "lease") })
+		if err != nil {
+			return err
+		}
+		for start, end := 0, 0; start < len(ids); start = end {
+			for bytes := int64(0); end < len(ids) && bytes < MaxPageBytes; end++ {
+				bytes += sizes[end].Val()
 			}
-			leases = append(leases, lease)
+			bodies, err := gather(ctx, r, ids[start:end], func(p redis.Pipeliner, id string) *redis.StringCmd { return p.HGet(ctx, leaseKey(id), "lease") })
+			if err != nil {
+				return err
+			}
+			for _, body := range bodies {
+				text, missing := body.Bytes()
+				if missing != nil {
+					continue
+				}
+				lease := &api.Lease{}
+				if err := proto.Unmarshal(text, lease); err != nil || !visit(lease, len(text)) {
+					return err
+				}
+			}
 		}
 	}
-	return leases, err
+	return nil
 }
 
 func (f Filter) matches(lease *api.Lease) bool {

@@ -85,29 +85,18 @@ func holdsQuota(lease *api.Lease) bool {
 	return lease.GetState() == api.StateActive || lease.GetState() == api.StateEnding && slices.ContainsFunc(lease.GetOutputs(), (*api.Output).Pending)
 }
 
-// endedKey is of the ended leases by their retention: those with outputs, or those without.
-func endedKey(tenant string, outputs bool) string {
-	if outputs {
-		return tenantKey(tenant) + "ended-with-outputs"
-	}
-	return tenantKey(tenant) + "ended"
-}
-
 func (r *Redis) send(w *write) error {
 	record, lease, contract := w.record, w.record.Lease, w.record.Lease.GetContract()
 	prefix, today := tenantKey(contract.GetTenant()), day(record.SeenAt)
 	keys := []string{
 		leaseKey(lease.GetId()), prefix + "meta", prefix + "all", prefix + "unfinished", prefix + "held", prefix + "keys", prefix + "audit",
-		endedKey(contract.GetTenant(), len(lease.GetOutputs()) > 0), prefix + "usage:" + today, prefix + "days",
+		prefix + "usage:" + today, prefix + "days", prefix + plainIndex, prefix + keptIndex, prefix + unweighedIndex,
 	}
-	bytes := rowOverhead + len(w.Fields["lease"]) + len(record.Receipt)
-	if len(lease.GetOutputs()) > 0 {
-		bytes = 0 // It is outside the bound on bytes.
-	}
+	bytes, outputBytes := weightOf(record, w.Fields["lease"])
 	args := append(make([]any, 0, 32),
 		w.Op, lease.GetId(), r.node, w.Epoch, w.Stamp, lease.GetState(), holdsQuota(lease), record.IdempotencyKey,
 		record.Quota.MaxLeases, record.Quota.Rate, w.Time, w.Event,
-		record.RetainUntil.UnixMicro(), bytes,
+		record.RetainUntil.UnixMicro(), bytes, outputBytes,
 		today, contract.GetTemplate()+" "+contract.GetSubject(), record.held().Microseconds())
 	for name, value := range w.Fields {
 		args = append(args, name, value)

@@ -15,6 +15,9 @@ import (
 //go:embed schema.sql
 var schema string
 
+//go:embed holdings.sql
+var holdingsSchema string
+
 // format is that of schema.
 const format = 2
 
@@ -56,12 +59,12 @@ func OpenSQLite(ctx context.Context, path string) (_ *SQLite, err error) {
 	s.readers.SetMaxOpenConns(readerConnections)
 	s.readers.SetMaxIdleConns(readerConnections)
 	s.lookups = map[string]*sql.Stmt{}
-	for _, query := range []string{selectLease, selectLeaseByKey} {
+	for _, query := range []string{selectLease, selectLeaseByKey, selectHoldings} {
 		if s.lookups[query], err = s.readers.PrepareContext(ctx, query); err != nil {
 			return nil, err
 		}
 	}
-	return s, nil
+	return s, s.weighOld(ctx)
 }
 
 func connect(path string, pragmas ...string) (*sql.DB, error) {
@@ -69,18 +72,38 @@ func connect(path string, pragmas ...string) (*sql.DB, error) {
 	return sql.Open("sqlite", (&url.URL{Scheme: "file", OmitHost: true, Path: path, RawQuery: options.Encode()}).String())
 }
 
-// prepareSchema makes the tables in a new file, and refuses a file of another format.
+// prepareSchema makes the tables that the file lacks, and refuses a file of another format.
 func prepareSchema(ctx context.Context, conn *sql.Conn) error {
 	var found int
-	err := conn.QueryRowContext(ctx, "PRAGMA user_version").Scan(&found)
+	var complete bool
+	err := conn.QueryRowContext(ctx, "SELECT user_version, EXISTS (SELECT 1 FROM sqlite_schema WHERE name = 'holdings') FROM pragma_user_version").
+		Scan(&found, &complete)
+	missing := holdingsSchema
 	switch {
-	case err != nil || found == format:
+	case err != nil || found == format && complete:
 		return err
-	case found != 0:
+	case found == 0:
+		missing = schema + holdingsSchema
+	case found != format:
 		return fmt.Errorf("they have format %d, and this warmpool reads %d: run the release that wrote them", found, format)
 	}
-	_, err = conn.ExecContext(ctx, fmt.Sprintf("BEGIN; %s PRAGMA user_version = %d; COMMIT", schema, format))
+	_, err = conn.ExecContext(ctx, fmt.Sprintf("BEGIN; %s PRAGMA user_version = %d; COMMIT", missing, format))
 	return err
+}
+
+// scan runs a query, and visits its rows for as long as visit wants more.
+func (s *SQLite) scan(ctx context.Context, visit func(*sql.Rows) (more bool, err error), query string, args ...any) error {
+	rows, err := s.readers.QueryContext(ctx, query, args...)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = rows.Close() }()
+	for rows.Next() {
+		if more, err := visit(rows); err != nil || !more {
+			return err
+		}
+	}
+	return rows.Err()
 }
 
 // collect runs a query and scans each of its rows.

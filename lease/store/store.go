@@ -19,6 +19,8 @@ var (
 	ErrDuplicate = errors.New("the record exists")
 	// ErrEnded is returned by Update for a lease that already has its receipt, or no record.
 	ErrEnded = errors.New("the lease has ended")
+	// ErrNotEnded is returned by DropOutputs for a lease that has no receipt yet.
+	ErrNotEnded = errors.New("the lease has not ended")
 )
 
 // Store is safe for concurrent use. Each write is atomic, its audit event included.
@@ -31,8 +33,14 @@ type Store interface {
 	// List returns leases in falling order of ID.
 	List(ctx context.Context, filter Filter) ([]*api.Lease, error)
 
-	// Prunable returns some of the ended leases that are past their retention, or
-	// that take the records above maxBytes. Those with outputs neither count toward that nor go early.
+	// Holdings is one look-up.
+	Holdings(ctx context.Context, tenant string) (Holdings, error)
+	// DropOutputs marks each stored output of an ended lease as deleted, and leaves its receipt
+	// as it is. Where there is none it does nothing, and does not record the event.
+	DropOutputs(ctx context.Context, id string, event *api.AuditEvent) error
+
+	// Prunable returns some of the ended leases that are past their retention, or that take the records
+	// above maxBytes, the heaviest tenant's first. Those with stored outputs neither count toward that nor go early.
 	Prunable(ctx context.Context, now time.Time, maxBytes int64) ([]*api.Lease, error)
 	// Prune deletes leases, and the audit events and usage that are past their own bounds.
 	Prune(ctx context.Context, now time.Time, ids []string) error
@@ -57,6 +65,8 @@ const (
 	HistoryAge = 400 * 24 * time.Hour
 	// MaxLeaseEvents bounds the audit events about leases, which never push out those about tenants and keys.
 	MaxLeaseEvents = 1_000_000
+	// MaxPageBytes is the size at which no further lease is added to a page.
+	MaxPageBytes = 2 << 20
 )
 
 // Record is one lease.
@@ -99,6 +109,8 @@ type Tenant struct {
 	Rate      float64   `json:"rate"`
 	CreatedAt time.Time `json:"created_at"`
 	Keys      []Key     `json:"keys"`
+	// MaxStorage bounds its Holdings, in bytes.
+	MaxStorage int64 `json:"max_storage,omitempty"`
 	// Version rises with each change.
 	Version int64 `json:"version,omitempty"`
 	// SealedKey is the operator's newest key, encrypted, in a shared store.

@@ -89,6 +89,9 @@ func suite(t *testing.T, open func(testing.TB) store.Store) {
 		"ListingsFilterAndPage":                              listingsFilterAndPage,
 		"RecordsAreBoundedByAgeAndBytesAndUsageOutlivesThem": recordsAreBoundedByAgeAndBytesAndUsageOutlivesThem,
 		"TheAuditLogPagesWithoutGapsOrRepeats":               theAuditLogPagesWithoutGapsOrRepeats,
+		"HoldingsFollowStoredOutputs":                        holdingsFollowStoredOutputs,
+		"ARecordWithNoStoredOutputCountsLikeAnyOther":        aRecordWithNoStoredOutputCountsLikeAnyOther,
+		"TheHeaviestTenantsRecordsGoFirst":                   theHeaviestTenantsRecordsGoFirst,
 	} {
 		t.Run(name, func(t *testing.T) { test(t, withTenants(t, open(t))) })
 	}
@@ -190,7 +193,7 @@ func recordsAreBoundedByAgeAndBytesAndUsageOutlivesThem(t *testing.T, s store.St
 	for i := 1; i <= 5; i++ {
 		record := active(i, "a")
 		if i == 2 {
-			record.Lease.Outputs = []*api.Output{{Path: "/out"}}
+			record.Lease.Outputs = []*api.Output{{Path: "/out", State: api.OutputStored}}
 		}
 		whole(t, s, record, time.Second, time.Duration(i)*time.Hour)
 	}

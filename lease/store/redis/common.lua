@@ -17,3 +17,28 @@ local function audit(stream, meta, time, event)
   end
 end
 
+-- Takes an ended lease out of its tenant's sums and indexes. Of those, `plain` has the leases with no stored
+-- output, `kept` the others, and `unweighed` those with outputs that a release without these sums has ended.
+local function unweigh(lease, id, meta, plain, kept, unweighed)
+  for _, sum in ipairs({'bytes', 'kept_bytes', 'output_bytes'}) do
+    local part = redis.call('HGET', lease, sum)
+    if part and part ~= '0' then
+      redis.call('HINCRBY', meta, sum, '-' .. part)
+      redis.call('HSET', lease, sum, 0)
+    end
+  end
+  for _, index in ipairs({plain, kept, unweighed}) do
+    redis.call('ZREM', index, id)
+  end
+end
+
+-- Puts it in. outputBytes is empty if it has no stored output.
+local function weigh(lease, id, meta, plain, kept, retain, bytes, outputBytes)
+  local parts = outputBytes == '' and {bytes = bytes} or {bytes = '0', kept_bytes = bytes, output_bytes = outputBytes}
+  for sum, part in pairs(parts) do
+    redis.call('HINCRBY', meta, sum, part)
+    redis.call('HSET', lease, sum, part)
+  end
+  redis.call('ZADD', outputBytes == '' and plain or kept, retain, id)
+end
+

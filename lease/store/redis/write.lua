@@ -1,10 +1,9 @@
 -- Every write of a lease. Each may be repeated, or arrive late: a stamp is the
 -- writer's epoch and then its count of writes, and a lease's stamp only rises.
-local lease, meta, all, unfinished, held, keys, events, ended, usage, days = unpack(KEYS)
+local lease, meta, all, unfinished, held, keys, events, usage, days, plain, kept, unweighed = unpack(KEYS)
 local op, id, node, epoch, stamp, state, holds, key, maxLeases, rate,
-  time, event, retain, bytes, day, account, micros = unpack(ARGV, 1, 17)
-local was, last, provisional, billed, weighed =
-  unpack(redis.call('HMGET', lease, 'state', 'stamp', 'provisional', 'billed', 'bytes'))
+  time, event, retain, bytes, outputBytes, day, account, micros = unpack(ARGV, 1, 18)
+local was, last, provisional, billed = unpack(redis.call('HMGET', lease, 'state', 'stamp', 'provisional', 'billed'))
 
 local function fenced()
   return tonumber(epoch) <= tonumber(redis.call('HGET', meta, 'fence:' .. node) or 0)
@@ -81,7 +80,7 @@ elseif provisional and state == 'active' then
 elseif provisional then
   -- The lease's own node is back, and knows better how it ended.
   redis.call('HDEL', lease, 'provisional', 'receipt', 'retain')
-  redis.call('ZREM', ended, id)
+  unweigh(lease, id, meta, plain, kept, unweighed)
   redis.call('ZADD', unfinished, 0, id)
 elseif state == 'active' and fenced() then
   return 'fenced'
@@ -95,13 +94,15 @@ if not was then
     redis.call('HSETNX', keys, key, id)
   end
 end
-redis.call('HSET', lease, 'state', state, 'stamp', stamp, unpack(ARGV, 18))
+redis.call('HSET', lease, 'state', state, 'stamp', stamp, unpack(ARGV, 19))
 redis.call(holds == '1' and 'SADD' or 'SREM', held, id)
 if state == 'ended' then
   redis.call('ZREM', unfinished, id)
-  redis.call('ZADD', ended, retain, id)
-  redis.call('HINCRBY', meta, 'bytes', digits(bytes - (weighed or 0)))
-  redis.call('HSET', lease, 'bytes', bytes, 'billed', micros)
+  if billed then
+    unweigh(lease, id, meta, plain, kept, unweighed)
+  end
+  weigh(lease, id, meta, plain, kept, retain, bytes, outputBytes)
+  redis.call('HSET', lease, 'billed', micros)
   redis.call('SADD', days, day)
   redis.call('HINCRBY', usage, 'n' .. account, billed and 0 or 1)
   redis.call('HINCRBY', usage, 't' .. account, digits(micros - (billed or 0)))
