@@ -28,6 +28,7 @@ import (
 	"github.com/warmpool/warmpool/lease/service"
 	"github.com/warmpool/warmpool/lease/store"
 	"github.com/warmpool/warmpool/lease/tenant"
+	"github.com/warmpool/warmpool/proofs/keyfile"
 )
 
 // DefaultLostAfter leaves time for a service to restart and adopt its leases.
@@ -35,9 +36,11 @@ const DefaultLostAfter = time.Minute
 
 // What a node of a cluster keeps in its state folder.
 const (
-	KeyFile   = "cluster.key"
-	nodeFile  = "node.id"
-	outboxDir = "outbox"
+	KeyFile = "cluster.key"
+	// NodeFile is made once the node has the pool's keys.
+	NodeFile   = "node.id"
+	outboxDir  = "outbox"
+	journalDir = "receipts"
 )
 
 // Config is the operator's settings. Only Store is required.
@@ -59,6 +62,10 @@ type Config struct {
 // Host is what a Cluster needs of its node.
 type Host struct {
 	StateDir string
+	// Used is whether a service has run on StateDir.
+	Used bool
+	// MaxRecordBytes is records.max_size.
+	MaxRecordBytes int64
 	// Keys are files that every node must hold alike, each with a function that makes it if it is missing.
 	Keys       map[string]func(path string) error
 	Logger     *slog.Logger
@@ -119,18 +126,30 @@ func Join(ctx context.Context, config Config, host Host) (_ *Cluster, err error)
 			err = errors.Join(err, c.release())
 		}
 	}()
-	if c.id, err = nodeID(filepath.Join(host.StateDir, nodeFile)); err != nil {
+	idFile := filepath.Join(host.StateDir, NodeFile)
+	var joined bool
+	if c.id, joined, err = nodeID(idFile); err != nil {
 		return nil, err
 	}
 	c.records, err = store.OpenRedis(ctx, store.RedisConfig{
 		URL: config.Store, Roots: config.Roots, Certificates: config.Certificates,
-		Node: c.id, Outbox: filepath.Join(host.StateDir, outboxDir), Logger: c.log,
+		Node: c.id, Outbox: filepath.Join(host.StateDir, outboxDir), Journal: filepath.Join(host.StateDir, journalDir),
+		MaxBytes: host.MaxRecordBytes, Logger: c.log,
 	})
 	if err != nil {
 		return nil, err
 	}
+	if _, err := c.records.Shared(ctx, sampleName); errors.Is(err, store.ErrNotFound) && joined && host.Used {
+		return nil, fmt.Errorf("this node belongs to a pool, and %s holds none: no lease was ended. Restore Redis's data, or name the right database. "+
+			"To start a new pool there, which ends this node's leases with no receipt, remove %s", store.RedactURL(config.Store), idFile)
+	}
 	if err := c.takeKeys(ctx, host.Keys); err != nil {
 		return nil, err
+	}
+	if !joined {
+		if err := keyfile.Create(idFile, []byte(c.id+"\n")); err != nil {
+			return nil, err
+		}
 	}
 	if err := c.openLink(ctx); err != nil {
 		return nil, fmt.Errorf("the link to other nodes: %w", err)
@@ -141,7 +160,7 @@ func Join(ctx context.Context, config Config, host Host) (_ *Cluster, err error)
 		c.takeRoll(roll)
 		// Adopting leases may take longer than the others wait for a silent node.
 		c.loops.Go(func() { c.every(c.beat) })
-		err = c.records.Flush(ctx)
+		err = errors.Join(c.records.Resend(), c.records.Flush(ctx))
 	}
 	if err != nil {
 		return nil, fmt.Errorf("join the pool: %w", err)

@@ -81,7 +81,8 @@ func (c *Cluster) catchUp(ctx context.Context) {
 	if !c.records.InContact() {
 		return
 	}
-	if c.unconfirmed.Swap(false) && c.service.Confirm(ctx) != nil {
+	// Receipts go first, or Confirm would end their leases again.
+	if c.unconfirmed.Swap(false) && (c.records.Resend() != nil || c.service.Confirm(ctx) != nil) {
 		c.unconfirmed.Store(true)
 	}
 	if err := c.records.Flush(ctx); err != nil {

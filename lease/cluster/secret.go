@@ -161,18 +161,18 @@ func (c *Cluster) shareFile(ctx context.Context, path string, create func(string
 	return keyfile.Create(path, theirs)
 }
 
-// nodeID lasts as long as the state folder, which holds the node's instances.
-func nodeID(path string) (string, error) {
-	id, err := readWord(path)
+// nodeID lasts as long as the state folder, which holds the node's instances. If the file has none yet, it is a new one.
+func nodeID(path string) (id string, stored bool, err error) {
+	id, err = readWord(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		random := make([]byte, store.NodeDigits/2)
 		_, _ = rand.Read(random)
-		id, err = createWord(path, hex.EncodeToString(random))
+		return hex.EncodeToString(random), false, nil
 	}
 	if err == nil && (id == "" || store.NodeOf(store.Address(id, "")) != id) {
 		err = fmt.Errorf("%s does not hold a node's ID: remove it to join as a new node", path)
 	}
-	return id, err
+	return id, true, err
 }
 
 func readWord(path string) (string, error) {

@@ -7,7 +7,6 @@ import (
 	"github.com/warmpool/warmpool/lease/broker/identity"
 	"github.com/warmpool/warmpool/lease/cluster"
 	"github.com/warmpool/warmpool/lease/service"
-	"github.com/warmpool/warmpool/lease/store"
 	"github.com/warmpool/warmpool/lease/tenant"
 	"github.com/warmpool/warmpool/proofs/receipt"
 )
@@ -15,7 +14,7 @@ import (
 // openStore comes before the keys are read, since joining a pool makes them the pool's.
 func (n *Node) openStore(ctx context.Context, parts *service.Config) (_ tenant.Peers, err error) {
 	if n.config.Cluster.Store == "" {
-		records, err := store.OpenSQLite(ctx, n.path(RecordsFile))
+		records, err := openRecordsFile(ctx, n.config.StateDir)
 		if err == nil {
 			n.undo, parts.Store = append(n.undo, records.Close), records
 		}
@@ -23,6 +22,7 @@ func (n *Node) openStore(ctx context.Context, parts *service.Config) (_ tenant.P
 	}
 	n.cluster, err = cluster.Join(ctx, n.config.Cluster, cluster.Host{
 		StateDir: n.config.StateDir, Logger: n.config.Logger, Registerer: n.config.Registerer,
+		Used: exists(n.path(InstancesDir)), MaxRecordBytes: parts.MaxRecordBytes,
 		Keys: map[string]func(string) error{
 			n.path(SigningKeyFile):       func(path string) error { _, err := receipt.LoadKey(path); return err },
 			n.path(broker.IssuerKeyFile): func(path string) error { _, err := identity.LoadKey(path); return err },

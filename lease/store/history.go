@@ -1,11 +1,11 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"encoding/json"
 	"math"
-	"time"
 
 	"google.golang.org/protobuf/proto"
 
@@ -20,14 +20,16 @@ const (
 )
 
 // Tenants implements Store.
-func (s *SQLite) Tenants(ctx context.Context) ([]Tenant, error) {
-	return collect(ctx, s.readers, func(rows *sql.Rows) (tenant Tenant, err error) {
+func (s *SQLite) Tenants(ctx context.Context) (tenants []Tenant, err error) {
+	err = s.scan(ctx, func(rows *sql.Rows) (bool, error) {
 		var body []byte
 		if err := rows.Scan(&body); err != nil {
-			return tenant, err
+			return false, err
 		}
-		return tenant, json.Unmarshal(body, &tenant)
+		tenants = append(tenants, Tenant{})
+		return true, json.Unmarshal(body, &tenants[len(tenants)-1])
 	}, "SELECT tenant FROM tenants ORDER BY name")
+	return tenants, err
 }
 
 // PutTenant implements Store.
@@ -45,10 +47,8 @@ func (s *SQLite) PutTenant(_ context.Context, tenant Tenant, event *api.AuditEve
 	if err != nil {
 		return err
 	}
-	return s.writer.log.Sync()
+	return s.writer.sync()
 }
-
-func day(t time.Time) string { return t.UTC().Format(time.DateOnly) }
 
 func (s *SQLite) bill(record Record) error {
 	contract := record.Lease.GetContract()
@@ -59,12 +59,22 @@ func (s *SQLite) bill(record Record) error {
 
 // Usage implements Store.
 func (s *SQLite) Usage(ctx context.Context, tenant, from, to string) ([]*api.Usage, error) {
-	return collect(ctx, s.readers, func(rows *sql.Rows) (*api.Usage, error) {
-		u := &api.Usage{}
-		return u, rows.Scan(&u.Tenant, &u.Subject, &u.Template, &u.Leases, &u.LeaseSeconds)
-	}, `SELECT tenant, subject, template, SUM(leases), SUM(microseconds) / 1e6 FROM usage
-		WHERE (?1 = '' OR tenant = ?1) AND day >= ?2 AND (?3 = '' OR day <= ?3)
-		GROUP BY 1, 2, 3 ORDER BY 1, 2, 3`, tenant, from, to)
+	whose := "tenant = ?1"
+	if tenant == "" {
+		whose = "?1 = ''"
+	}
+	sums := newUsageSums()
+	err := s.scanInTurn(ctx, tenant, func(rows *sql.Rows) (bool, error) {
+		var name, subject, template string
+		var leases, microseconds int64
+		err := rows.Scan(&name, &subject, &template, &leases, &microseconds)
+		sums.add(name, subject, template, leases, microseconds)
+		return true, err
+	}, "SELECT tenant, subject, template, leases, microseconds FROM usage WHERE "+whose+" AND day BETWEEN ?2 AND ?3", tenant, from, cmp.Or(to, "9999-12-31"))
+	if err != nil {
+		return nil, err
+	}
+	return sums.rows(), nil
 }
 
 // Audit implements Store.
@@ -89,36 +99,26 @@ func (s *SQLite) Events(ctx context.Context, tenant string, cursor int64, limit 
 	if cursor == 0 {
 		cursor = math.MaxInt64
 	}
-	var cursors []int64
-	events, err := collect(ctx, s.readers, func(rows *sql.Rows) (*api.AuditEvent, error) {
-		var (
-			seq   int64
-			body  sql.RawBytes
-			event = &api.AuditEvent{}
-		)
-		if err := rows.Scan(&seq, &body); err != nil {
-			return nil, err
-		}
-		cursors = append(cursors, seq)
-		return event, proto.Unmarshal(body, event)
-	}, "SELECT seq, event FROM audit WHERE seq < ?1 AND (?2 = '' OR tenant = ?2) ORDER BY seq DESC LIMIT ?3", cursor, tenant, limit+1)
-	if err != nil || len(events) <= limit {
-		return events, 0, err
+	query := "SELECT seq, event FROM audit WHERE seq < ?1 AND ?2 = ''"
+	if tenant != "" {
+		// Each half is in order in the index.
+		const half = "SELECT seq, event FROM audit WHERE seq < ?1 AND tenant = ?2 AND about_lease = "
+		query = half + "0 UNION ALL " + half + "1"
 	}
-	return events[:limit], cursors[limit-1], nil
-}
-
-// pruneHistory reads only the oldest audit events, because acquires wait while it runs.
-func (s *SQLite) pruneHistory(now time.Time) error {
-	horizon := now.Add(-HistoryAge)
-	for query, bound := range map[string]any{
-		"DELETE FROM audit WHERE about_lease AND seq <= (SELECT MAX(seq) FROM audit) - ?":             MaxLeaseEvents,
-		"DELETE FROM audit WHERE seq IN (SELECT seq FROM audit ORDER BY seq LIMIT 2000) AND time < ?": horizon.UnixNano(),
-		"DELETE FROM usage WHERE tenant IN (SELECT name FROM tenants) AND day < ?":                    day(horizon),
-	} {
-		if _, err := s.writer.exec(query, bound); err != nil {
-			return err
+	var events []*api.AuditEvent
+	var last, next int64
+	err := s.scanInTurn(ctx, tenant, func(rows *sql.Rows) (bool, error) {
+		if len(events) == limit {
+			next = last
+			return false, nil
 		}
-	}
-	return nil
+		var body sql.RawBytes
+		if err := rows.Scan(&last, &body); err != nil {
+			return false, err
+		}
+		event := &api.AuditEvent{}
+		events = append(events, event)
+		return true, proto.Unmarshal(body, event)
+	}, query+" ORDER BY seq DESC", cursor, tenant)
+	return events, next, err
 }

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"encoding/json"
@@ -66,7 +67,7 @@ func (s *SQLite) Update(_ context.Context, record Record, event *api.AuditEvent)
 		retainUntil = record.RetainUntil.UnixNano()
 		outputBytes, kept = storedOutputs(lease)
 	}
-	return s.writer.write(func() error {
+	err = s.writer.write(func() error {
 		changed, err := s.writer.exec(updateLease, lease.GetState(), record.SeenAt.UnixNano(), retainUntil,
 			rowOverhead+len(body)+len(record.Receipt), body, record.Receipt, record.Resume, outputBytes, kept, lease.GetId())
 		if err != nil {
@@ -82,6 +83,11 @@ func (s *SQLite) Update(_ context.Context, record Record, event *api.AuditEvent)
 		}
 		return s.audit(event)
 	})
+	// ErrEnded may answer the repeat of a write whose sync failed.
+	if ended && (err == nil || errors.Is(err, ErrEnded)) {
+		return cmp.Or(s.writer.sync(), err)
+	}
+	return err
 }
 
 // Get implements Store.
@@ -118,31 +124,55 @@ func (s *SQLite) get(ctx context.Context, query string, args ...any) (Record, er
 
 // List implements Store.
 func (s *SQLite) List(ctx context.Context, filter Filter) ([]*api.Lease, error) {
-	from, where, args := "leases", []string{"TRUE"}, []any{}
-	for _, match := range [][2]string{
-		{"tenant = ?", filter.Tenant}, {"state = ?", filter.State}, {"template = ?", filter.Template},
-		{"subject = ?", filter.Subject}, {"run_id = ?", filter.RunID}, {"id < ?", filter.Before},
-	} {
-		if match[1] != "" {
-			where, args = append(where, match[0]), append(args, match[1])
-		}
-	}
-	if filter.State != "" && filter.State != api.StateEnded {
-		from, where = "leases INDEXED BY leases_unfinished", append(where, "state != 'ended'")
-	}
-	for key, value := range filter.Labels {
-		where = append(where, "EXISTS (SELECT 1 FROM json_each(labels) WHERE key = ? AND value = ?)")
-		args = append(args, key, value)
-	}
-	query := "SELECT lease FROM " + from + " WHERE " + strings.Join(where, " AND ") + " ORDER BY id DESC LIMIT ?"
-	return collect(ctx, s.readers, scanLease, query, append(args, filter.Limit)...)
+	return list(ctx, s, filter)
 }
 
-func scanLease(rows *sql.Rows) (*api.Lease, error) {
-	var body sql.RawBytes
-	if err := rows.Scan(&body); err != nil {
-		return nil, err
+// Page implements Store. Only what an index answers selects rows, so that each row which is passed over counts as work.
+func (s *SQLite) Page(ctx context.Context, filter Filter) ([]*api.Lease, string, error) {
+	var args []any
+	clause := func(terms ...[2]string) string {
+		set := []string{"TRUE"}
+		for _, term := range terms {
+			if term[1] != "" {
+				set, args = append(set, term[0]), append(args, term[1])
+			}
+		}
+		return strings.Join(set, " AND ")
 	}
-	lease := &api.Lease{}
-	return lease, proto.Unmarshal(body, lease)
+	// One label, as Create spelt it, spares most leases from being decoded.
+	label, searched := "", "0"
+	for key, value := range filter.Labels {
+		pair, err := json.Marshal(map[string]string{key: value})
+		if err != nil {
+			return nil, "", err
+		}
+		label, searched = string(pair[1:len(pair)-1]), "octet_length(labels)"
+		break
+	}
+	likely := clause([2]string{"state = ?", filter.State}, [2]string{"template = ?", filter.Template},
+		[2]string{"subject = ?", filter.Subject}, [2]string{"run_id = ?", filter.RunID}, [2]string{"instr(labels, ?)", label})
+	from, where := "leases", clause([2]string{"tenant = ?", filter.Tenant}, [2]string{"id < ?", filter.Before})
+	if filter.unfinished() {
+		from, where = "leases INDEXED BY leases_unfinished", where+" AND state != 'ended'"
+	}
+	p := &page{Filter: filter}
+	err := s.scanInTurn(ctx, filter.Tenant, func(rows *sql.Rows) (bool, error) {
+		var (
+			id   string
+			size int
+			body sql.RawBytes
+		)
+		if err := rows.Scan(&id, &size, &body); err != nil {
+			return false, err
+		}
+		if len(body) == 0 {
+			return p.examine(id, nil, size), nil
+		}
+		lease := &api.Lease{}
+		if err := proto.Unmarshal(body, lease); err != nil {
+			return false, err
+		}
+		return p.examine(id, lease, len(body)), nil
+	}, "SELECT id, "+searched+", CASE WHEN "+likely+" THEN lease END FROM "+from+" WHERE "+where+" ORDER BY id DESC", args...)
+	return p.leases, p.next, err
 }

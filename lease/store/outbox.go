@@ -2,12 +2,15 @@ package store
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"os"
 	"path/filepath"
 	"slices"
 	"sync"
+
+	"github.com/warmpool/warmpool/lease/api"
 )
 
 // outbox holds writes in order, each in a file that is named by its stamp.
@@ -61,6 +64,9 @@ func (o *outbox) add(w *write) error {
 	text, err := json.Marshal(w)
 	if err == nil {
 		err = os.WriteFile(o.path(w), text, 0o600)
+	}
+	if err == nil && w.record.Lease.GetState() == api.StateEnded {
+		err = errors.Join(syncFile(o.path(w)), syncFile(o.dir))
 	}
 	if err == nil {
 		o.remember(w)

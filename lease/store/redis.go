@@ -8,20 +8,15 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/url"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/redis/go-redis/v9"
 	"github.com/redis/go-redis/v9/logging"
-	"github.com/redis/go-redis/v9/maintnotifications"
 )
 
 const (
 	redisFormat = "1"
-	// redisHang bounds each of dialling, writing and reading.
-	redisHang = 2 * time.Second
 	// poolKey starts the keys that belong to no tenant. No call about a lease touches one.
 	poolKey = "warmpool:{pool}:"
 )
@@ -48,9 +43,11 @@ type RedisConfig struct {
 	Certificates []tls.Certificate
 	// Node is NodeDigits hexadecimal digits.
 	Node string
-	// Outbox is a folder of the node's own, for records that Redis cannot take yet.
-	Outbox string
-	Logger *slog.Logger
+	// Outbox is a folder of the node's own, for records that Redis cannot take yet. Journal is another, for receipts that it may yet lose.
+	Outbox, Journal string
+	// MaxBytes is what Prunable will be given. Unless it is zero, Redis must have the memory for it.
+	MaxBytes int64
+	Logger   *slog.Logger
 }
 
 // Redis is a Store that several nodes share. All of a tenant's keys have one
@@ -60,9 +57,19 @@ type RedisConfig struct {
 // That a lease has ended is never refused: where Redis does not answer, the
 // write waits in the outbox, which outlives the process, until Flush.
 type Redis struct {
-	client redis.UniversalClient
-	node   string
-	outbox *outbox
+	client  redis.UniversalClient
+	node    string
+	log     *slog.Logger
+	outbox  *outbox
+	journal *journal
+	turns   turns
+	bounds  historyBounds
+	// limited is whether Redis had a maxmemory when the store was opened.
+	limited  bool
+	maxBytes int64
+	// full is whether the last heartbeat found Redis at its maxmemory, and fullFor the last tenant that was refused for that.
+	full    atomic.Bool
+	fullFor atomic.Pointer[string]
 	// batchers has a *batcher[*scriptCall] for each tenant, so that a shard which hangs holds up no other.
 	batchers sync.Map
 	// epoch names this node's stay in the pool, and writes counts what it has sent.
@@ -80,116 +87,18 @@ func OpenRedis(ctx context.Context, config RedisConfig) (*Redis, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &Redis{client: client, node: config.Node}
+	r := &Redis{client: client, node: config.Node, log: config.Logger, bounds: defaultBounds, maxBytes: config.MaxBytes}
 	r.inContact.Store(true)
-	if err = r.inspect(ctx, config.Logger); err == nil {
+	if err = r.inspect(ctx); err == nil {
 		r.outbox, err = openOutbox(config.Outbox)
+	}
+	if err == nil {
+		r.journal, err = openJournal(config.Journal)
 	}
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("open the records in %s: %w", RedactURL(config.URL), err), client.Close())
 	}
 	return r, nil
-}
-
-// CheckRedisURL says what is wrong with a URL, without repeating it.
-func CheckRedisURL(text string) error {
-	_, err := parseURL(text, func(*tls.Config) {})
-	return err
-}
-
-// RedactURL leaves out passwords.
-func RedactURL(text string) string {
-	parsed, err := url.Parse(text)
-	if err != nil {
-		return ""
-	}
-	if query := parsed.Query(); query.Has("password") {
-		query.Set("password", "xxxxx")
-		parsed.RawQuery = query.Encode()
-	}
-	return parsed.Redacted()
-}
-
-func newClient(config RedisConfig) (redis.UniversalClient, error) {
-	connect, err := parseURL(config.URL, func(c *tls.Config) {
-		if c != nil {
-			c.RootCAs, c.Certificates = config.Roots, config.Certificates
-		}
-	})
-	if err != nil {
-		return nil, err
-	}
-	return connect(), nil
-}
-
-func parseURL(text string, secure func(*tls.Config)) (connect func() redis.UniversalClient, err error) {
-	parsed, err := url.Parse(text)
-	if err != nil || parsed.Host == "" || parsed.Scheme != "redis" && parsed.Scheme != "rediss" {
-		return nil, errors.New("write it as redis://HOST:PORT or rediss://USER:PASSWORD@HOST:PORT, with a password's punctuation percent-encoded")
-	}
-	query := parsed.Query()
-	for _, name := range []string{"read_only", "replica_only", "route_by_latency", "route_randomly"} {
-		if query.Has(name) {
-			return nil, fmt.Errorf("remove %s: a replica's answer may be out of date", name)
-		}
-	}
-	clustered := query.Get("cluster") == "true"
-	query.Del("cluster")
-	// Callers retry, and the heartbeat notices an outage. Waiting here would only hold an instance.
-	defaults := url.Values{"dial_timeout": {redisHang.String()}, "read_timeout": {redisHang.String()}, "dialer_retries": {"1"}, "max_retries": {"-1"}}
-	for name, value := range defaults {
-		if !query.Has(name) {
-			query[name] = value
-		}
-	}
-	parsed.RawQuery = query.Encode()
-	plain := &maintnotifications.Config{Mode: maintnotifications.ModeDisabled}
-	switch {
-	case clustered:
-		options, err := redis.ParseClusterURL(parsed.String())
-		return func() redis.UniversalClient {
-			secure(options.TLSConfig)
-			options.MaintNotificationsConfig = plain
-			return redis.NewClusterClient(options)
-		}, err
-	case query.Has("master_name"):
-		options, err := redis.ParseFailoverURL(parsed.String())
-		return func() redis.UniversalClient {
-			secure(options.TLSConfig)
-			return redis.NewFailoverClient(options)
-		}, err
-	default:
-		options, err := redis.ParseURL(parsed.String())
-		return func() redis.UniversalClient {
-			secure(options.TLSConfig)
-			options.MaintNotificationsConfig = plain
-			return redis.NewClient(options)
-		}, err
-	}
-}
-
-func (r *Redis) inspect(ctx context.Context, log *slog.Logger) error {
-	command := redis.NewInfoCmd(ctx, "info")
-	if err := r.client.Process(ctx, command); err != nil {
-		return err
-	}
-	_, clustered := r.client.(*redis.ClusterClient)
-	policy := command.Item("Memory", "maxmemory_policy")
-	switch mode := command.Item("Server", "redis_mode"); {
-	case mode == "cluster" && !clustered:
-		return errors.New("it is a Redis Cluster: add ?cluster=true to the URL")
-	case mode == "sentinel":
-		return errors.New("it is a Sentinel: add ?master_name=NAME to the URL")
-	case command.Item("Memory", "maxmemory") != "0" && (policy == "allkeys-lru" || policy == "allkeys-lfu" || policy == "allkeys-random"):
-		return fmt.Errorf("its maxmemory-policy is %s, which would drop live leases: set noeviction", policy)
-	case command.Item("Persistence", "aof_enabled") == "0":
-		log.WarnContext(ctx, "Redis has appendonly off, so its crash loses the receipts and usage written since its last snapshot")
-	}
-	format, err := r.Share(ctx, "format", []byte(redisFormat))
-	if err == nil && string(format) != redisFormat {
-		err = fmt.Errorf("they have format %.20s, and this warmpool reads up to %s: upgrade it", format, redisFormat)
-	}
-	return err
 }
 
 // Shared returns what the pool holds under name, or ErrNotFound.
@@ -201,12 +110,12 @@ func (r *Redis) Shared(ctx context.Context, name string) ([]byte, error) {
 	return value, unreachable(err)
 }
 
+var shareScript = script("share")
+
 // Share offers the pool a value, and returns the first that any node offered under that name.
 func (r *Redis) Share(ctx context.Context, name string, value []byte) ([]byte, error) {
-	if err := r.client.HSetNX(ctx, poolKey+"shared", name, value).Err(); err != nil {
-		return nil, unreachable(err)
-	}
-	return r.Shared(ctx, name)
+	first, err := shareScript.Run(ctx, r.client, []string{poolKey + "shared"}, name, value).Text()
+	return []byte(first), unreachable(err)
 }
 
 func unreachable(err error) error {

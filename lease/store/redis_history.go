@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"maps"
 	"slices"
 	"strconv"
 	"strings"
@@ -54,59 +53,13 @@ func (r *Redis) PutTenant(ctx context.Context, tenant Tenant, event *api.AuditEv
 	return err
 }
 
-// billedDay is one hash of usage.
-type billedDay struct{ tenant, day string }
-
-func (d billedDay) key() string { return tenantKey(d.tenant) + "usage:" + d.day }
-
-func (r *Redis) billedDays(ctx context.Context, tenants []string, wanted func(day string) bool) (days []billedDay, err error) {
-	sets, err := gather(ctx, r, tenants, func(p redis.Pipeliner, tenant string) *redis.StringSliceCmd {
-		return p.SMembers(ctx, tenantKey(tenant)+"days")
-	})
-	for i, set := range sets {
-		for _, day := range set.Val() {
-			if wanted(day) {
-				days = append(days, billedDay{tenants[i], day})
-			}
-		}
-	}
-	return days, err
-}
-
-// Usage implements Store.
-func (r *Redis) Usage(ctx context.Context, tenant, from, to string) ([]*api.Usage, error) {
-	tenants, err := r.names(ctx, tenant)
-	if err != nil {
-		return nil, err
-	}
-	days, err := r.billedDays(ctx, tenants, func(day string) bool { return day >= from && (to == "" || day <= to) })
-	if err != nil {
-		return nil, err
-	}
-	hashes, err := gather(ctx, r, days, func(p redis.Pipeliner, d billedDay) *redis.MapStringStringCmd { return p.HGetAll(ctx, d.key()) })
-	sums := map[[3]string][2]int64{}
-	for i, hash := range hashes {
-		for field, text := range hash.Val() {
-			// A field is "n" for the count or "t" for the time, then the template, whose name has no space, and the subject.
-			template, subject, _ := strings.Cut(field[1:], " ")
-			key := [3]string{days[i].tenant, subject, template}
-			sum := sums[key]
-			value, _ := strconv.ParseInt(text, 10, 64)
-			sum[strings.IndexByte("nt", field[0])] += value
-			sums[key] = sum
-		}
-	}
-	var usage []*api.Usage
-	for _, key := range slices.SortedFunc(maps.Keys(sums), func(a, b [3]string) int { return slices.Compare(a[:], b[:]) }) {
-		usage = append(usage, &api.Usage{
-			Tenant: key[0], Subject: key[1], Template: key[2], Leases: uint32(sums[key][0]), LeaseSeconds: float64(sums[key][1]) / 1e6,
-		})
-	}
-	return usage, err
-}
-
 // Events implements Store. A cursor is a time, so a page takes in the few events of other tenants that tie with its last.
 func (r *Redis) Events(ctx context.Context, tenant string, cursor int64, limit int) (events []*api.AuditEvent, next int64, err error) {
+	done, err := r.turns.take(ctx, tenant)
+	if err != nil {
+		return nil, 0, err
+	}
+	defer done()
 	tenants, err := r.names(ctx, tenant)
 	if err != nil || cursor < 0 {
 		return nil, 0, err

@@ -45,7 +45,7 @@ type Roll struct {
 }
 
 func (r *Redis) member(ctx context.Context, op, id string, epoch int64, argument any) ([]string, error) {
-	answer, err := memberScript.Run(ctx, r.client, []string{poolKey + "nodes", poolKey + "meta"}, op, id, epoch, argument).StringSlice()
+	answer, err := memberScript.Run(ctx, r.client, []string{poolKey + "nodes", poolKey + "meta", poolKey + "nothing"}, op, id, epoch, argument).StringSlice()
 	return answer, unreachable(err)
 }
 
@@ -64,7 +64,10 @@ func (r *Redis) Beat(ctx context.Context, news string) (Roll, error) {
 }
 
 func (r *Redis) report(ctx context.Context, op, news string) (roll Roll, err error) {
-	defer func() { r.inContact.Store(err == nil) }()
+	defer func() {
+		r.inContact.Store(err == nil)
+		r.journal.beat(err == nil)
+	}()
 	answer, err := r.member(ctx, op, r.node, r.epoch.Load(), news)
 	switch {
 	case err != nil:
@@ -79,7 +82,8 @@ func (r *Redis) report(ctx context.Context, op, news string) (roll Roll, err err
 	r.epoch.Store(epoch)
 	gap, _ := strconv.ParseInt(answer[3], 10, 64)
 	roll.Gap, roll.Revision = time.Duration(gap)*time.Millisecond, answer[4]
-	for pairs := answer[5:]; len(pairs) > 0; pairs = pairs[2:] {
+	r.full.Store(answer[5] == "full")
+	for pairs := answer[6:]; len(pairs) > 0; pairs = pairs[2:] {
 		var stored Member
 		if err := json.Unmarshal([]byte(pairs[1]), &stored); err != nil {
 			return roll, err

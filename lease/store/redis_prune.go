@@ -1,8 +1,9 @@
 package store
 
 import (
-	"cmp"
 	"context"
+	"errors"
+	"math"
 	"slices"
 	"strconv"
 	"time"
@@ -131,36 +132,41 @@ func (r *Redis) pruneHistory(ctx context.Context, horizon time.Time) error {
 	if err != nil {
 		return err
 	}
-	days, err := r.billedDays(ctx, tenants, func(billed string) bool { return billed < day(horizon) })
-	if err != nil {
-		return err
-	}
-	if _, err := gather(ctx, r, days, func(p redis.Pipeliner, d billedDay) *redis.IntCmd {
-		p.Del(ctx, d.key())
-		return p.SRem(ctx, tenantKey(d.tenant)+"days", d.day)
-	}); err != nil {
-		return err
+	return errors.Join(r.pruneUsage(ctx, tenants, day(horizon)), r.pruneEvents(ctx, tenants, horizon))
+}
+
+func (r *Redis) pruneEvents(ctx context.Context, tenants []string, horizon time.Time) error {
+	var streams []string
+	bounds := map[string]int64{}
+	for _, tenant := range tenants {
+		leases, changes := tenantKey(tenant)+"audit", changesKey(tenant)
+		streams, bounds[leases], bounds[changes] = append(streams, leases, changes), r.bounds.leaseEvents, r.bounds.tenantEvents
 	}
 	first := strconv.FormatInt(max(horizon.UnixMicro(), 0), 10)
-	lengths, err := gather(ctx, r, tenants, func(p redis.Pipeliner, tenant string) *redis.IntCmd {
-		p.XTrimMinID(ctx, changesKey(tenant), first)
-		p.XTrimMinID(ctx, tenantKey(tenant)+"audit", first)
-		return p.XLen(ctx, tenantKey(tenant)+"audit")
+	counts, err := gather(ctx, r, streams, func(p redis.Pipeliner, stream string) *redis.IntCmd {
+		p.XTrimMinID(ctx, stream, first)
+		p.XTrimMaxLen(ctx, stream, bounds[stream])
+		return p.XLen(ctx, stream)
 	})
-	if err != nil {
-		return err
+	var lengths []int64
+	for _, count := range counts {
+		lengths = append(lengths, count.Val())
 	}
-	// The longest logs are cut to one length, so that a busy tenant does not push out a quiet one's.
-	slices.SortFunc(lengths, func(a, b *redis.IntCmd) int { return cmp.Compare(a.Val(), b.Val()) })
-	room := int64(MaxLeaseEvents)
-	for i, length := range lengths {
-		if share := room / int64(len(lengths)-i); length.Val() > share {
-			_, err = gather(ctx, r, tenants, func(p redis.Pipeliner, tenant string) *redis.IntCmd {
-				return p.XTrimMaxLen(ctx, tenantKey(tenant)+"audit", share)
-			})
-			break
-		}
-		room -= length.Val()
+	if share := r.shareOfMemory(lengths, eventMemory); share < math.MaxInt64 {
+		_, err = gather(ctx, r, streams, func(p redis.Pipeliner, stream string) *redis.IntCmd { return p.XTrimMaxLen(ctx, stream, share) })
 	}
 	return err
+}
+
+// What an audit event and a row of usage take in Redis, at a guess that is above the usual.
+const eventMemory, usageRowMemory = 128, 512
+
+// shareOfMemory is the length to which the longest of the tenants' events or usage are cut, so
+// that all take a quarter of maxBytes. It binds only a Redis that they could otherwise fill for good.
+func (r *Redis) shareOfMemory(lengths []int64, each int64) int64 {
+	const least = 5000
+	if !r.limited {
+		return math.MaxInt64
+	}
+	return fairShare(lengths, max(r.maxBytes/4/each, least))
 }

@@ -50,34 +50,39 @@ func (r *Redis) names(ctx context.Context, tenant string) ([]string, error) {
 	return names.Val(), nil
 }
 
-// List implements Store. It merges the tenants' indexes a batch at a time, and filters here, so that Redis never runs long.
-func (r *Redis) List(ctx context.Context, filter Filter) (found []*api.Lease, err error) {
+// List implements Store.
+func (r *Redis) List(ctx context.Context, filter Filter) ([]*api.Lease, error) {
+	return list(ctx, r, filter)
+}
+
+// Page implements Store. It merges the tenants' indexes a batch at a time, and filters here.
+func (r *Redis) Page(ctx context.Context, filter Filter) ([]*api.Lease, string, error) {
+	done, err := r.turns.take(ctx, filter.Tenant)
+	if err != nil {
+		return nil, "", err
+	}
+	defer done()
 	tenants, err := r.names(ctx, filter.Tenant)
 	if err != nil {
-		return nil, err
+		return nil, "", err
 	}
 	index := "all"
-	if filter.State != "" && filter.State != api.StateEnded {
+	if filter.unfinished() {
 		index = "unfinished"
 	}
-	for before, batch := filter.Before, filter.Limit; len(tenants) > 0 && len(found) < filter.Limit; batch = max(batch, scanBatch) {
+	p := &page{Filter: filter}
+	for before, batch := filter.Before, min(filter.Limit, scanBatch)+1; len(tenants) > 0 && p.next == ""; batch = scanBatch {
 		var ids []string
 		if ids, tenants, err = r.idsBelow(ctx, tenants, index, before, batch); err != nil || len(ids) == 0 {
-			return found, err
+			return p.leases, "", err
 		}
 		before = ids[len(ids)-1]
 		ids = slices.DeleteFunc(ids, func(id string) bool { return filter.Node != "" && NodeOf(id) != filter.Node })
-		err = r.visitLeases(ctx, ids, func(lease *api.Lease, _ int) bool {
-			if filter.matches(lease) {
-				found = append(found, lease)
-			}
-			return true
-		})
-		if err != nil {
-			return nil, err
+		if err := r.visitLeases(ctx, ids, func(lease *api.Lease, size int) bool { return p.examine(lease.GetId(), lease, size) }); err != nil {
+			return nil, "", err
 		}
 	}
-	return found[:min(len(found), filter.Limit)], nil
+	return p.leases, p.next, nil
 }
 
 // idsBelow returns the highest IDs of an index, and the tenants that may have more.
@@ -129,18 +134,6 @@ func (r *Redis) visitLeases(ctx context.Context, ids []string, visit func(lease 
 		}
 	}
 	return nil
-}
-
-func (f Filter) matches(lease *api.Lease) bool {
-	contract := lease.GetContract()
-	for name, want := range f.Labels {
-		if value, has := contract.GetLabels()[name]; !has || value != want {
-			return false
-		}
-	}
-	return !slices.ContainsFunc([][2]string{
-		{f.State, lease.GetState()}, {f.Template, contract.GetTemplate()}, {f.Subject, contract.GetSubject()}, {f.RunID, contract.GetRunId()},
-	}, func(pair [2]string) bool { return pair[0] != "" && pair[0] != pair[1] })
 }
 
 // Held counts each tenant's leases against its quota, over all nodes.

@@ -24,7 +24,7 @@ import (
 const nodeA, nodeB = "0000000a", "0000000b"
 
 func configFor(tb testing.TB, url, node string) store.RedisConfig {
-	return store.RedisConfig{URL: redistest.Patient(url), Node: node, Outbox: tb.TempDir(), Logger: slog.New(slog.DiscardHandler)}
+	return store.RedisConfig{URL: redistest.Patient(url), Node: node, Outbox: tb.TempDir(), Journal: tb.TempDir(), Logger: slog.New(slog.DiscardHandler)}
 }
 
 func join(tb testing.TB, config store.RedisConfig) *store.Redis {

@@ -110,6 +110,9 @@ func (r *Redis) send(w *write) error {
 		return ErrEnded
 	case "fenced":
 		return ErrCutOff
+	case "full":
+		r.fullFor.Store(new(contract.GetTenant()))
+		return ErrFull
 	case "quota":
 		return ErrQuota
 	case "rate":
@@ -201,7 +204,7 @@ func (r *Redis) Audit(_ context.Context, event *api.AuditEvent) error {
 }
 
 // Update implements Store. A receipt from the lease's own node replaces one from Lose.
-func (r *Redis) Update(_ context.Context, record Record, event *api.AuditEvent) error {
+func (r *Redis) Update(ctx context.Context, record Record, event *api.AuditEvent) error {
 	w, err := r.newWrite("update", record, event)
 	if err != nil {
 		return err
@@ -210,11 +213,34 @@ func (r *Redis) Update(_ context.Context, record Record, event *api.AuditEvent) 
 		return r.send(w)
 	}
 	if r.outbox.newest(record.Lease.GetId()) == nil {
-		if err := r.send(w); !errors.Is(err, ErrUnreachable) {
+		if err := r.sendEnd(ctx, w); !errors.Is(err, ErrUnreachable) {
 			return err
 		}
 	}
 	return r.outbox.add(w)
+}
+
+// sendEnd sends a step of a lease's end, and keeps its receipt in the journal.
+func (r *Redis) sendEnd(ctx context.Context, w *write) error {
+	if err := r.send(w); err != nil || w.record.Lease.GetState() != api.StateEnded {
+		return err
+	}
+	// Redis has the receipt, so to fail the write would be false.
+	if err := r.journal.add(w); err != nil {
+		r.log.ErrorContext(ctx, "a receipt is in Redis, but not on this node's disk", "lease", w.record.Lease.GetId(), "error", err)
+	}
+	return nil
+}
+
+// Resend puts back those of this node's latest receipts that Redis has lost.
+func (r *Redis) Resend() error {
+	return r.journal.each(func(w *write) error {
+		w.Op = "again"
+		if err := r.send(w); !errors.Is(err, ErrEnded) {
+			return err
+		}
+		return nil
+	})
 }
 
 // Lose is Update for the lease of a node that was condemned in this epoch. It
@@ -228,10 +254,11 @@ func (r *Redis) Lose(_ context.Context, epoch int64, record Record, event *api.A
 	return r.send(w)
 }
 
-// Flush sends what waits in the outbox, in order.
-func (r *Redis) Flush(context.Context) error {
+// Flush sends what waits in the outbox, in order, and learns whether a server that was full has room.
+func (r *Redis) Flush(ctx context.Context) error {
+	r.askAgainForRoom(ctx)
 	return r.outbox.drain(func(w *write) error {
-		if err := r.send(w); !errors.Is(err, ErrEnded) {
+		if err := r.sendEnd(ctx, w); !errors.Is(err, ErrEnded) {
 			return err
 		}
 		return nil

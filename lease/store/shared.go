@@ -17,6 +17,8 @@ var (
 	ErrCutOff = fmt.Errorf("%w: this node is cut off from it", ErrUnreachable)
 	// ErrConflict is returned by PutTenant when the stored tenant is no older.
 	ErrConflict = errors.New("another node changed the tenant meanwhile")
+	// ErrFull is returned by Create while Redis is at its maxmemory. All other writes go on.
+	ErrFull = errors.New("the pool's Redis is at its maxmemory, so it takes no new leases until old records are pruned or it is given more")
 	// ErrQuota is returned by Create for a tenant that holds Quota.MaxLeases.
 	ErrQuota = errors.New("the tenant holds all the leases that it may")
 )

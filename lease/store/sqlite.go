@@ -21,23 +21,26 @@ var holdingsSchema string
 // format is that of schema.
 const format = 2
 
-// SQLite is a Store in one file. A commit is a write to the log, which is in
-// the kernel's hands when it returns; the log is synced in the background, so
-// no caller waits for the disk and a power cut loses at most the last second.
+// SQLite is a Store in one file. A commit is a write to the log, which is in the kernel's
+// hands when it returns. Receipts and tenants then wait for the disk. For the rest the log
+// is synced in the background, so a power cut loses at most their last second.
 type SQLite struct {
-	writer  *writer
-	readers *sql.DB
-	// lookups does not change once the store is open.
-	lookups map[string]*sql.Stmt
+	writer *writer
+	// finders run the lookups, which do not change once the store is open. All else is left to scanners.
+	finders, scanners *sql.DB
+	lookups           map[string]*sql.Stmt
+	turns             turns
+	bounds            historyBounds
 }
 
 var _ Store = (*SQLite)(nil)
 
-const readerConnections = 8
+// readerConnections is the number of finders, and of scanners.
+const readerConnections = 4
 
 // OpenSQLite opens the file at path, or makes it.
 func OpenSQLite(ctx context.Context, path string) (_ *SQLite, err error) {
-	s := &SQLite{writer: newWriter()}
+	s := &SQLite{writer: newWriter(), bounds: defaultBounds}
 	defer func() {
 		if err != nil {
 			_ = s.Close()
@@ -53,22 +56,27 @@ func OpenSQLite(ctx context.Context, path string) (_ *SQLite, err error) {
 	if err := s.writer.start(ctx, path); err != nil {
 		return nil, err
 	}
-	if s.readers, err = connect(path, "query_only(1)"); err != nil {
-		return nil, err
+	for _, readers := range []**sql.DB{&s.finders, &s.scanners} {
+		if *readers, err = connect(path, readWrite, "query_only(1)"); err != nil {
+			return nil, err
+		}
+		(*readers).SetMaxOpenConns(readerConnections)
+		(*readers).SetMaxIdleConns(readerConnections)
 	}
-	s.readers.SetMaxOpenConns(readerConnections)
-	s.readers.SetMaxIdleConns(readerConnections)
 	s.lookups = map[string]*sql.Stmt{}
 	for _, query := range []string{selectLease, selectLeaseByKey, selectHoldings} {
-		if s.lookups[query], err = s.readers.PrepareContext(ctx, query); err != nil {
+		if s.lookups[query], err = s.finders.PrepareContext(ctx, query); err != nil {
 			return nil, err
 		}
 	}
 	return s, s.weighOld(ctx)
 }
 
-func connect(path string, pragmas ...string) (*sql.DB, error) {
-	options := url.Values{"_pragma": append([]string{"busy_timeout(2000)"}, pragmas...)}
+// The modes of connect. Neither makes a file.
+const readOnly, readWrite = "ro", "rw"
+
+func connect(path, mode string, pragmas ...string) (*sql.DB, error) {
+	options := url.Values{"mode": {mode}, "_pragma": append([]string{"busy_timeout(2000)"}, pragmas...)}
 	return sql.Open("sqlite", (&url.URL{Scheme: "file", OmitHost: true, Path: path, RawQuery: options.Encode()}).String())
 }
 
@@ -93,7 +101,9 @@ func prepareSchema(ctx context.Context, conn *sql.Conn) error {
 
 // scan runs a query, and visits its rows for as long as visit wants more.
 func (s *SQLite) scan(ctx context.Context, visit func(*sql.Rows) (more bool, err error), query string, args ...any) error {
-	rows, err := s.readers.QueryContext(ctx, query, args...)
+	s.writer.scanning.RLock()
+	defer s.writer.scanning.RUnlock()
+	rows, err := s.scanners.QueryContext(ctx, query, args...)
 	if err != nil {
 		return err
 	}
@@ -106,28 +116,31 @@ func (s *SQLite) scan(ctx context.Context, visit func(*sql.Rows) (more bool, err
 	return rows.Err()
 }
 
-// collect runs a query and scans each of its rows.
-func collect[T any](ctx context.Context, db *sql.DB, scan func(*sql.Rows) (T, error), query string, args ...any) ([]T, error) {
-	rows, err := db.QueryContext(ctx, query, args...)
+// scanInTurn is scan for a tenant's call.
+func (s *SQLite) scanInTurn(ctx context.Context, tenant string, visit func(*sql.Rows) (more bool, err error), query string, args ...any) error {
+	done, err := s.turns.take(ctx, tenant)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	defer func() { _ = rows.Close() }()
-	var all []T
-	for rows.Next() {
-		one, err := scan(rows)
-		if err != nil {
-			return nil, err
-		}
-		all = append(all, one)
-	}
-	return all, rows.Err()
+	defer done()
+	return s.scan(ctx, visit, query, args...)
 }
+
+// number runs a query for one number, which is 0 if there is no row.
+func (s *SQLite) number(ctx context.Context, query string, args ...any) (n int64, err error) {
+	err = s.scan(ctx, func(rows *sql.Rows) (bool, error) { return false, rows.Scan(&n) }, query, args...)
+	return n, err
+}
+
+// Refusal implements Store. The node watches the disk.
+func (*SQLite) Refusal() string { return "" }
 
 // Close implements Store.
 func (s *SQLite) Close() (err error) {
-	if s.readers != nil {
-		err = s.readers.Close()
+	for _, readers := range []*sql.DB{s.finders, s.scanners} {
+		if readers != nil {
+			err = errors.Join(err, readers.Close())
+		}
 	}
 	return errors.Join(err, s.writer.close())
 }

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"time"
@@ -13,6 +14,8 @@ import (
 const (
 	deleteLease = `DELETE FROM leases WHERE id = ? AND state = 'ended'`
 	pruneBatch  = 200
+	// historyBatch is how many events or rows of usage one write prunes, because acquires wait while it runs.
+	historyBatch = 500
 )
 
 // someLeases returns the first leases of a query: up to pruneBatch of them, and about MaxPageBytes.
@@ -57,13 +60,74 @@ func (s *SQLite) Prunable(ctx context.Context, now time.Time, maxBytes int64) ([
 }
 
 // Prune implements Store.
-func (s *SQLite) Prune(_ context.Context, now time.Time, ids []string) error {
+func (s *SQLite) Prune(ctx context.Context, now time.Time, ids []string) error {
+	if len(ids) == 0 {
+		return s.pruneHistory(ctx, now.Add(-HistoryAge))
+	}
 	return s.writer.write(func() error {
 		for _, id := range ids {
 			if _, err := s.writer.exec(deleteLease, id); err != nil {
 				return err
 			}
 		}
-		return s.pruneHistory(now)
+		return nil
 	})
+}
+
+// deleteAll repeats a query, whose last argument is its limit, until it deletes less than that.
+func (s *SQLite) deleteAll(ctx context.Context, query string, args ...any) (err error) {
+	args = append(args, historyBatch)
+	for deleted := int64(historyBatch); err == nil && deleted == historyBatch; {
+		err = cmp.Or(s.writer.write(func() (err error) {
+			deleted, err = s.writer.exec(query, args...)
+			return err
+		}), ctx.Err())
+	}
+	return err
+}
+
+func (s *SQLite) pruneHistory(ctx context.Context, horizon time.Time) error {
+	tenants, err := s.Tenants(ctx)
+	if err != nil {
+		return err
+	}
+	err = s.deleteAll(ctx, "DELETE FROM audit WHERE time < ? AND seq IN (SELECT seq FROM audit ORDER BY seq LIMIT ?)", horizon.UnixNano())
+	for _, tenant := range tenants {
+		err = cmp.Or(err, s.pruneEvents(ctx, tenant.Name, true, s.bounds.leaseEvents), s.pruneEvents(ctx, tenant.Name, false, s.bounds.tenantEvents),
+			s.pruneUsage(ctx, tenant.Name, day(horizon)))
+	}
+	return err
+}
+
+func (s *SQLite) pruneEvents(ctx context.Context, tenant string, aboutLeases bool, keep int64) error {
+	const these = "SELECT seq FROM audit WHERE tenant = ? AND about_lease = ?"
+	last, err := s.number(ctx, these+" ORDER BY seq DESC LIMIT 1 OFFSET ?", tenant, aboutLeases, keep)
+	if err != nil || last == 0 {
+		return err
+	}
+	return s.deleteAll(ctx, "DELETE FROM audit WHERE seq IN ("+these+" AND seq <= ? ORDER BY seq LIMIT ?)", tenant, aboutLeases, last)
+}
+
+// pruneUsage deletes a tenant's days before first, and folds its oldest rows until it is within its bound.
+func (s *SQLite) pruneUsage(ctx context.Context, tenant, first string) error {
+	const (
+		deleteRows = "DELETE FROM usage WHERE (tenant, day, subject, template) IN (SELECT tenant, day, subject, template FROM "
+		oldest     = "usage WHERE tenant = ?1 AND subject != ?2 ORDER BY day, subject, template LIMIT ?3)"
+		sumOldest  = `INSERT INTO usage SELECT tenant, day, ?2, template, SUM(leases), SUM(microseconds) FROM (SELECT * FROM ` + oldest + `
+			GROUP BY day, template ON CONFLICT DO UPDATE SET leases = leases + excluded.leases, microseconds = microseconds + excluded.microseconds`
+	)
+	if err := s.deleteAll(ctx, deleteRows+"usage WHERE tenant = ? AND day < ? LIMIT ?)", tenant, first); err != nil {
+		return err
+	}
+	rows, err := s.number(ctx, "SELECT COUNT(*) FROM usage WHERE tenant = ? AND subject != ?", tenant, OtherSubjects)
+	for over := rows - s.bounds.usageRows; err == nil && over > 0; over -= historyBatch {
+		err = cmp.Or(s.writer.write(func() error {
+			if _, err := s.writer.exec(sumOldest, tenant, OtherSubjects, min(over, historyBatch)); err != nil {
+				return err
+			}
+			_, err := s.writer.exec(deleteRows+oldest, tenant, OtherSubjects, min(over, historyBatch))
+			return err
+		}), ctx.Err())
+	}
+	return err
 }

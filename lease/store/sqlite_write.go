@@ -5,6 +5,7 @@ import (
 	"database/sql"
 	"errors"
 	"os"
+	"path/filepath"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -27,10 +28,14 @@ type writer struct {
 	statements map[string]*sql.Stmt
 	db         *sql.DB
 	log        *os.File
+	// syncs share one wait for the disk, and hold up no commit.
+	syncs batcher[*error]
+	// scanning is held, for reading, by each long read. The log can start again only between them.
+	scanning sync.RWMutex
 
 	unsynced atomic.Bool
 	unfolded atomic.Int64
-	// long tells the tending goroutine that the log is due to be folded.
+	// long tells keepFolded that the log is due to be folded.
 	long    chan struct{}
 	stop    context.CancelFunc
 	tending sync.WaitGroup
@@ -45,12 +50,18 @@ type change struct {
 func newWriter() *writer {
 	w := &writer{statements: map[string]*sql.Stmt{}, long: make(chan struct{}, 1), stop: func() {}}
 	w.run = w.commitEach
+	w.syncs.run = func(outcomes []*error) {
+		err := w.log.Sync()
+		for _, outcome := range outcomes {
+			*outcome = err
+		}
+	}
 	return w
 }
 
 func (w *writer) start(ctx context.Context, path string) (err error) {
 	// SQLite's own checkpoint, in a caller's commit, is for when fold falls behind.
-	if w.db, err = connect(path, "journal_mode(WAL)", "synchronous(NORMAL)", "wal_autocheckpoint(12000)"); err != nil {
+	if w.db, err = connect(path, readWrite, "journal_mode(WAL)", "synchronous(NORMAL)", "wal_autocheckpoint(12000)"); err != nil {
 		return err
 	}
 	if w.conn, err = w.db.Conn(ctx); err != nil {
@@ -63,8 +74,13 @@ func (w *writer) start(ctx context.Context, path string) (err error) {
 		return err
 	}
 	reserve(w.log)
+	// From here on a power cut leaves the tables, so the node may take their absence for damage.
+	if err := errors.Join(w.log.Sync(), syncFile(filepath.Dir(path))); err != nil {
+		return err
+	}
 	ctx, w.stop = context.WithCancel(context.WithoutCancel(ctx))
-	w.tending.Go(func() { w.tend(ctx) })
+	w.tending.Go(func() { w.keepSynced(ctx) })
+	w.tending.Go(func() { w.keepFolded(ctx) })
 	return nil
 }
 
@@ -90,6 +106,12 @@ func (w *writer) write(apply func() error) error {
 	c := &change{apply: apply}
 	w.do(c)
 	return c.err
+}
+
+// sync returns once all that was committed before it is on the disk.
+func (w *writer) sync() (err error) {
+	w.syncs.do(&err)
+	return err
 }
 
 func (w *writer) commitEach(batch []*change) {
@@ -129,10 +151,23 @@ func (w *writer) commit(batch []*change) error {
 	return err
 }
 
-// tend does what waits for the disk.
-func (w *writer) tend(ctx context.Context) {
+// keepSynced bounds what a power cut loses of the writes that do not wait for the disk.
+func (w *writer) keepSynced(ctx context.Context) {
 	ticker := time.NewTicker(syncEvery)
 	defer ticker.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticker.C:
+			if w.unsynced.Swap(false) && w.sync() != nil {
+				w.unsynced.Store(true)
+			}
+		}
+	}
+}
+
+func (w *writer) keepFolded(ctx context.Context) {
 	for {
 		select {
 		case <-ctx.Done():
@@ -140,10 +175,6 @@ func (w *writer) tend(ctx context.Context) {
 		case <-w.long:
 			if w.unfolded.Load() >= foldAfter {
 				w.fold(ctx)
-			}
-		case <-ticker.C:
-			if w.unsynced.Swap(false) && w.log.Sync() != nil {
-				w.unsynced.Store(true)
 			}
 		}
 	}
@@ -153,6 +184,8 @@ func (w *writer) tend(ctx context.Context) {
 // wait only while it copies what they added meanwhile. If it fails the log grows until the next.
 func (w *writer) fold(ctx context.Context) {
 	const checkpoint = "PRAGMA wal_checkpoint(PASSIVE)"
+	w.scanning.Lock()
+	defer w.scanning.Unlock()
 	for range 2 {
 		_, _ = w.db.ExecContext(ctx, checkpoint)
 	}

@@ -26,11 +26,15 @@ var (
 // Store is safe for concurrent use. Each write is atomic, its audit event included.
 type Store interface {
 	Create(ctx context.Context, record Record, event *api.AuditEvent) error
-	// Update replaces a lease that has not ended. The one that ends it adds it to the usage. event may be nil.
+	// Update replaces a lease that has not ended. The one that ends it adds it to
+	// the usage, and also survives a power cut. event may be nil.
 	Update(ctx context.Context, record Record, event *api.AuditEvent) error
 	Get(ctx context.Context, id string) (Record, error)
 	GetByKey(ctx context.Context, tenant, idempotencyKey string) (Record, error)
-	// List returns leases in falling order of ID.
+	// Page returns leases in falling order of ID, and the filter's Before for those that follow, or "" at
+	// the end. It is bounded by MaxPageBytes and MaxPageWork, so it may be short, or empty, before the end.
+	Page(ctx context.Context, filter Filter) (leases []*api.Lease, next string, err error)
+	// List joins pages up to the filter's Limit, whatever their size. It is for the service's own use.
 	List(ctx context.Context, filter Filter) ([]*api.Lease, error)
 
 	// Holdings is one look-up.
@@ -42,7 +46,7 @@ type Store interface {
 	// Prunable returns some of the ended leases that are past their retention, or that take the records
 	// above maxBytes, the heaviest tenant's first. Those with stored outputs neither count toward that nor go early.
 	Prunable(ctx context.Context, now time.Time, maxBytes int64) ([]*api.Lease, error)
-	// Prune deletes leases, and the audit events and usage that are past their own bounds.
+	// Prune deletes leases. Given none, it brings the audit events and usage within their own bounds.
 	Prune(ctx context.Context, now time.Time, ids []string) error
 
 	Tenants(ctx context.Context) ([]Tenant, error)
@@ -56,18 +60,11 @@ type Store interface {
 	// those that follow. Zero is both the start and the end.
 	Events(ctx context.Context, tenant string, cursor int64, limit int) ([]*api.AuditEvent, int64, error)
 
+	// Refusal is why the store takes no new lease now, or empty. It does not wait.
+	Refusal() string
+
 	Close() error
 }
-
-// Bounds on what outlives a lease's record.
-const (
-	// HistoryAge is how long usage and audit events are kept: a year's bills, and time to check them.
-	HistoryAge = 400 * 24 * time.Hour
-	// MaxLeaseEvents bounds the audit events about leases, which never push out those about tenants and keys.
-	MaxLeaseEvents = 1_000_000
-	// MaxPageBytes is the size at which no further lease is added to a page.
-	MaxPageBytes = 2 << 20
-)
 
 // Record is one lease.
 type Record struct {

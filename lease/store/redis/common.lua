@@ -8,6 +8,17 @@ local function microseconds()
   return now[1] * 1e6 + now[2]
 end
 
+-- Whether the server is at its maxmemory. It tries a write that changes nothing, so it must come before any other.
+local function full(missingKey)
+  local answer = redis.pcall('SET', missingKey, '', 'XX')
+  return type(answer) == 'table' and answer.err ~= nil and answer.err:find('OOM') ~= nil
+end
+
+-- A full server refuses only a script's first write, and never a deletion. KEYS[1] is a hash in every script.
+local function evenIfFull()
+  redis.call('HDEL', KEYS[1], '')
+end
+
 -- An event's ID is its time, or just after the event before it. The hash `meta` keeps the last.
 local function audit(stream, meta, time, event)
   if event ~= '' then

@@ -1,11 +1,13 @@
 -- Every change to the table of nodes. All times are this server's, in milliseconds.
-local nodes, meta = unpack(KEYS)
+local nodes, meta, nothing = unpack(KEYS)
 local op, id, epoch, argument = unpack(ARGV)
 local now = math.floor(microseconds() / 1000)
 local stored = redis.call('HGET', nodes, id)
 local node = stored and cjson.decode(stored)
 local same = node and node.epoch == epoch
 local gap = node and now - node.seen or 0
+local room = full(nothing) and 'full' or 'room'
+evenIfFull()
 
 if op == 'join' then
   node = {epoch = digits(math.max(now, epoch + 1, node and node.epoch + 1 or 0)), seen = digits(now), news = argument}
@@ -27,4 +29,4 @@ elseif op == 'forget' then
   return {'ok'}
 end
 redis.call('HSET', nodes, id, cjson.encode(node))
-return {'ok', node.epoch, digits(now), digits(gap), redis.call('HGET', meta, 'revision') or '', unpack(redis.call('HGETALL', nodes))}
+return {'ok', node.epoch, digits(now), digits(gap), redis.call('HGET', meta, 'revision') or '', room, unpack(redis.call('HGETALL', nodes))}

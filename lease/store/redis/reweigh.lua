@@ -8,6 +8,7 @@ if state ~= 'ended' then
 elseif body ~= old then
   return 'changed'
 end
+evenIfFull()
 unweigh(lease, id, meta, plain, kept, unweighed)
 redis.call('HSET', lease, 'lease', new)
 weigh(lease, id, meta, plain, kept, retain, bytes, outputBytes)

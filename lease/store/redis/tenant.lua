@@ -7,6 +7,7 @@ if old == body then
 elseif old and (cjson.decode(old).version or 0) >= tonumber(version) then
   return 'conflict'
 end
+evenIfFull()
 redis.call('HSET', tenants, name, body)
 redis.call('HSET', meta, 'revision', digits(microseconds()))
 audit(events, meta, time, event)

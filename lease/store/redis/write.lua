@@ -5,6 +5,12 @@ local op, id, node, epoch, stamp, state, holds, key, maxLeases, rate,
   time, event, retain, bytes, outputBytes, day, account, micros = unpack(ARGV, 1, 18)
 local was, last, provisional, billed = unpack(redis.call('HMGET', lease, 'state', 'stamp', 'provisional', 'billed'))
 
+-- Only a new lease needs room. All else is bounded, and is how room comes back.
+local noRoom = (op == 'create' or op == 'check') and not was and full(lease)
+if op ~= 'check' then
+  evenIfFull()
+end
+
 local function fenced()
   return tonumber(epoch) <= tonumber(redis.call('HGET', meta, 'fence:' .. node) or 0)
 end
@@ -20,18 +26,20 @@ local function refusal()
     return 'fenced'
   elseif key ~= '' and redis.call('HEXISTS', keys, key) == 1 then
     return 'duplicate'
+  elseif noRoom then
+    return 'full'
   elseif maxLeases ~= '0' and redis.call('SCARD', held) >= tonumber(maxLeases) then
     return 'quota'
   elseif rate ~= '0' then
     -- A token bucket that holds a second's worth, kept as the time at which it will be full.
     local now, each = microseconds(), math.min(1e6 / rate, 1e15)
     local rateWas, fullWas = unpack(redis.call('HMGET', meta, 'rate', 'full'))
-    local full = rateWas == rate and math.max(now, tonumber(fullWas)) or now
-    local wait = full - now - (math.ceil(rate) - 1) * each
+    local filled = rateWas == rate and math.max(now, tonumber(fullWas)) or now
+    local wait = filled - now - (math.ceil(rate) - 1) * each
     if wait > 0 then
       return 'rate ' .. digits(wait)
     elseif op == 'create' then
-      redis.call('HSET', meta, 'rate', rate, 'full', digits(full + each))
+      redis.call('HSET', meta, 'rate', rate, 'full', digits(filled + each))
     end
   end
 end
@@ -71,6 +79,9 @@ elseif op == 'lose' then
     return 'ended'
   end
   stamp = last
+elseif op == 'again' and not was and tonumber(retain) <= math.max(microseconds(), tonumber(redis.call('HGET', meta, 'pruned') or 0)) then
+  -- It may have been pruned, not lost, and must not be billed twice.
+  return 'ended'
 elseif last and last >= stamp then
   return 'ok'
 elseif was == 'void' or was == 'ended' and not provisional then
