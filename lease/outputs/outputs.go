@@ -81,7 +81,9 @@ func Collect(ctx context.Context, conn *guest.Conn, path string, store Store, na
 func CollectWithin(ctx context.Context, conn *guest.Conn, path string, store Store, name string, maxBytes int64, reserve func(bytes int64) error) (Object, error) {
 	ctx, moved, stop := untilStalled(ctx)
 	defer stop()
-	tree, err := conn.Files("0").Read(ctx, path, true)
+	files := conn.Files("0")
+	files.HardLinks = true // Or a small disk could hold an archive of any size.
+	tree, err := files.Read(ctx, path, true)
 	if err != nil {
 		return Object{}, err
 	}

@@ -7,6 +7,7 @@ import (
 	"io"
 	"io/fs"
 	"strings"
+	"sync"
 
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
@@ -28,6 +29,8 @@ type Files struct {
 	Privileged bool
 	// Xattrs has entries that describe a file report its extended attributes.
 	Xattrs bool
+	// HardLinks has Read give a file's further names as links, where the agent can.
+	HardLinks bool
 
 	conn *Conn
 	user string
@@ -87,7 +90,11 @@ func (f Files) List(ctx context.Context, path string) (*Download, error) {
 // symlink at path itself is followed, others are not. Unless recursive, a
 // folder fails with syscall.EISDIR.
 func (f Files) Read(ctx context.Context, path string, recursive bool) (*Download, error) {
-	return f.download(ctx, wire.FileOp{Verb: wire.Read, Path: path, Recursive: recursive})
+	op := wire.FileOp{Verb: wire.Read, Path: path, To: wire.AcceptHoles, Recursive: recursive}
+	if f.HardLinks {
+		op.To += wire.AcceptLinks
+	}
+	return f.download(ctx, op)
 }
 
 // Export returns the whole root, with hard links and extended attributes.
@@ -100,19 +107,22 @@ func (f Files) download(ctx context.Context, op wire.FileOp) (*Download, error) 
 	if err != nil {
 		return nil, err
 	}
-	return &Download{call: call, tree: wire.TreeReader{Stream: call.Stream}, contents: op.Verb != wire.List}, nil
+	return &Download{ctx: ctx, call: call, contents: op.Verb != wire.List}, nil
 }
 
 // Download is a tree on its way out of a guest. Names are checked to be local
 // and contents to match their sizes, but a symlink's target is anything, and a
 // later name may lead through it: write to the host only through an os.Root.
 type Download struct {
+	ctx      context.Context
 	call     call
-	tree     wire.TreeReader
 	contents bool
 	entries  int
 	// left is what the current file still owes.
 	left int64
+	// data, or else hole, is the part of that which has arrived.
+	data []byte
+	hole int64
 }
 
 // Next skips to the next entry. It returns io.EOF only after a whole tree.
@@ -147,30 +157,60 @@ func isLocal(name string) bool {
 
 var errWrongSize = fmt.Errorf("%w: a file's content does not match its size", wire.ErrProtocol)
 
-// Read reads the current file.
+// take returns the current file's next bytes, at most limit, which last until the next call.
+func (d *Download) take(limit int) ([]byte, error) {
+	if len(d.data) == 0 && d.hole == 0 {
+		if err := d.receive(); err != nil {
+			return nil, err
+		}
+	}
+	piece := d.data[:min(limit, len(d.data))]
+	d.data = d.data[len(piece):]
+	if d.hole > 0 {
+		// A long hole needs nothing from the stream, which is what would say that the call has ended.
+		if d.ctx.Err() != nil {
+			return nil, context.Cause(d.ctx)
+		}
+		piece = wire.Zeros(min(d.hole, int64(limit)))
+		d.hole -= int64(len(piece))
+	}
+	d.left -= int64(len(piece))
+	return piece, nil
+}
+
+func (d *Download) receive() error {
+	frame, err := d.call.Recv()
+	var hole wire.Hole
+	switch {
+	case err != nil && !errors.Is(err, io.EOF):
+		return err
+	case frame.Tag == wire.TagData && len(frame.Payload) > 0 && int64(len(frame.Payload)) <= d.left:
+		d.data = frame.Payload
+	case wire.Decode(frame, &hole) == nil && hole.Size <= d.left:
+		d.hole = hole.Size
+	default:
+		return errWrongSize
+	}
+	return nil
+}
+
+// Read reads the current file, with zeros for its holes.
 func (d *Download) Read(p []byte) (int, error) {
 	if d.left == 0 {
 		return 0, io.EOF
 	}
-	n, err := d.tree.Read(p[:min(int64(len(p)), d.left)])
-	if d.left -= int64(n); errors.Is(err, io.EOF) {
-		err = errWrongSize
-	}
-	return n, err
+	piece, err := d.take(len(p))
+	return copy(p, piece), err
 }
 
-// WriteTo copies the rest of the current file.
+// WriteTo copies the rest of the current file, with zeros for its holes.
 func (d *Download) WriteTo(w io.Writer) (total int64, err error) {
 	for d.left > 0 {
-		frame, err := d.call.Recv()
-		if err != nil && !errors.Is(err, io.EOF) {
+		piece, err := d.take(wire.MaxPayload)
+		if err != nil {
 			return total, err
 		}
-		if frame.Tag != wire.TagData || len(frame.Payload) == 0 || int64(len(frame.Payload)) > d.left {
-			return total, errWrongSize
-		}
-		d.left -= int64(len(frame.Payload))
-		n, err := w.Write(frame.Payload)
+		n, err := w.Write(piece)
 		if total += int64(n); err != nil {
 			return total, err
 		}
@@ -186,13 +226,15 @@ func (d *Download) Close() error {
 
 // Write starts a tree that will stand at path, whose parents are made. A lone
 // file is one entry named "."; a folder is merged with one that exists. All
-// that is made belongs to the user. A file is replaced only by a whole one.
+// that is made belongs to the user. A file that is there keeps its owner, links
+// and attributes, and its content until the new one is whole.
 func (f Files) Write(ctx context.Context, path string) (*Upload, error) {
 	call, err := f.conn.open(ctx, f.request(wire.FileOp{Verb: wire.Write, Path: path}))
 	if err != nil {
 		return nil, err
 	}
-	return &Upload{call: call, tree: wire.TreeWriter{Stream: call.Stream}}, nil
+	takesHoles := sync.OnceValues(func() (bool, error) { return f.askForHoles(ctx) })
+	return &Upload{call: call, tree: wire.TreeWriter{Stream: call.Stream}, takesHoles: takesHoles}, nil
 }
 
 // WriteFile puts one file at path.
@@ -213,8 +255,9 @@ func (f Files) WriteFile(ctx context.Context, path string, mode fs.FileMode, con
 
 // Upload is a tree on its way into a guest.
 type Upload struct {
-	call call
-	tree wire.TreeWriter
+	call       call
+	tree       wire.TreeWriter
+	takesHoles func() (bool, error)
 }
 
 // WriteEntry starts the next file, folder or link.
@@ -228,21 +271,31 @@ func (u *Upload) Write(p []byte) (int, error) {
 
 // ReadFrom adds content to the current file in whole chunks, which the guest can write past its page cache.
 func (u *Upload) ReadFrom(content io.Reader) (total int64, err error) {
+	err = inChunks(content, func(chunk []byte) error {
+		n, err := u.Write(chunk)
+		total += int64(n)
+		return err
+	})
+	return total, err
+}
+
+// inChunks gives all of content to visit. Only the last chunk may be short.
+func inChunks(content io.Reader, visit func([]byte) error) error {
 	chunk := wire.Chunk()
 	defer wire.ReturnChunk(chunk)
 	for filled := 0; ; {
 		n, err := content.Read(chunk[filled:])
 		last := err == io.EOF //nolint:errorlint // Only the bare value is a clean end.
 		if err != nil && !last {
-			return total, err
+			return err
 		}
 		if filled += n; filled < len(chunk) && !last {
 			continue
 		}
-		n, err = u.Write(chunk[:filled])
-		if total, filled = total+int64(n), 0; err != nil || last {
-			return total, err
+		if err := visit(chunk[:filled]); err != nil || last {
+			return err
 		}
+		filled = 0
 	}
 }
 

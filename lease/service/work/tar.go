@@ -3,6 +3,7 @@ package work
 import (
 	"archive/tar"
 	"bufio"
+	"cmp"
 	"compress/gzip"
 	"context"
 	"errors"
@@ -35,10 +36,20 @@ func (f Files) ReadTar(ctx context.Context, from string, w io.Writer) error {
 		defer download.Close()
 		buffered := bufio.NewWriterSize(w, tarBuffer)
 		archive := tar.NewWriter(buffered)
-		if err := (guest.Tar{Root: root}).Write(archive, download); err != nil {
-			return err
+		for room := int64(api.MaxCopy); ; {
+			entry, err := download.Next()
+			if errors.Is(err, io.EOF) {
+				return errors.Join(archive.Close(), buffered.Flush())
+			} else if err != nil {
+				return err
+			}
+			if room -= download.Left(); room < 0 {
+				return api.CopyTooLarge()
+			}
+			if err := (guest.Tar{Root: root}).WriteEntry(archive, entry, download); err != nil {
+				return err
+			}
 		}
-		return errors.Join(archive.Close(), buffered.Flush())
 	}, from)
 }
 
@@ -69,31 +80,54 @@ func (f Files) WriteTar(ctx context.Context, folder string, content io.Reader) e
 			if err := upload.WriteEntry(entry); err != nil {
 				return err
 			}
-			if _, err := upload.ReadFrom(source{archive}); err != nil {
+			if err := sendContent(upload, archive, archive.sparse || hasHoles(content)); err != nil {
 				return err
 			}
 		}
 	})
 }
 
-func openTar(content io.Reader) (*tar.Reader, error) {
-	buffered := bufio.NewReaderSize(source{content}, tarBuffer)
-	if magic, _ := buffered.Peek(2); string(magic) != "\x1f\x8b" {
-		return tar.NewReader(unending{buffered}), nil
-	}
-	unzipped, err := gzip.NewReader(buffered)
-	if err != nil {
-		return nil, api.Errorf(api.ReasonInvalid, "the upload is not a tar: %v", err)
-	}
-	return tar.NewReader(unending{unzipped}), nil
+// tarUpload is a tar that a caller sends.
+type tarUpload struct {
+	*tar.Reader
+	stream *tarStream
+	// sparse is set if the current entry has holes.
+	sparse bool
+	// room is what is left of api.MaxCopy.
+	room int64
 }
 
-// unending refuses to end. A whole tar is never read past its closing blocks,
-// and one that was cut between two entries would otherwise pass for whole.
-type unending struct{ reader io.Reader }
+func openTar(content io.Reader) (*tarUpload, error) {
+	buffered := bufio.NewReaderSize(source{content}, tarBuffer)
+	stream := &tarStream{reader: buffered}
+	if magic, _ := buffered.Peek(2); string(magic) == "\x1f\x8b" {
+		unzipped, err := gzip.NewReader(buffered)
+		if err != nil {
+			return nil, api.Errorf(api.ReasonInvalid, "the upload is not a tar: %v", err)
+		}
+		stream.reader = unzipped
+	}
+	return &tarUpload{Reader: tar.NewReader(stream), stream: stream, room: api.MaxCopy}, nil
+}
 
-func (u unending) Read(p []byte) (int, error) {
-	n, err := u.reader.Read(p)
+// tarStream refuses to end. A whole tar is never read past its closing blocks,
+// and one that was cut between two entries would otherwise pass for whole.
+type tarStream struct{ reader io.Reader }
+
+// checkSum reads a gzipped tar past its padding, since the sum comes last. What follows the sum is ignored, as by tar.
+func (s *tarStream) checkSum() error {
+	const maxPadding = 16 << 20
+	if _, zipped := s.reader.(*gzip.Reader); !zipped {
+		return nil
+	}
+	if _, err := io.CopyN(io.Discard, s.reader, maxPadding); errors.Is(err, gzip.ErrChecksum) {
+		return api.Errorf(api.ReasonInvalid, "the upload is damaged, and so may be the files that it wrote: %v", err)
+	}
+	return nil
+}
+
+func (s *tarStream) Read(p []byte) (int, error) {
+	n, err := s.reader.Read(p)
 	switch {
 	case !errors.Is(err, io.EOF):
 		return n, err
@@ -105,16 +139,23 @@ func (u unending) Read(p []byte) (int, error) {
 }
 
 // nextEntry returns io.EOF at the end of a whole archive.
-func nextEntry(archive *tar.Reader) (*wire.Entry, error) {
+func nextEntry(archive *tarUpload) (*wire.Entry, error) {
 	header, err := archive.Next()
 	for err == nil && header.Typeflag == tar.TypeXGlobalHeader { // As `git archive` writes.
 		header, err = archive.Next()
 	}
-	if errors.Is(err, io.EOF) || api.ReasonOf(err) != "" {
+	switch {
+	case errors.Is(err, io.EOF):
+		return nil, cmp.Or(archive.stream.checkSum(), err)
+	case api.ReasonOf(err) != "":
 		return nil, err
-	} else if err != nil {
+	case err != nil:
 		return nil, api.Errorf(api.ReasonInvalid, "the upload is not a tar, plain or gzipped: %v", err)
 	}
+	if archive.room -= max(header.Size, 0); archive.room < 0 {
+		return nil, api.CopyTooLarge()
+	}
+	archive.sparse = header.Typeflag == tar.TypeGNUSparse || header.PAXRecords["GNU.sparse.major"]+header.PAXRecords["GNU.sparse.map"] != ""
 	header.Mode &= 0o7777 // The type is the flag's, whatever the mode's upper bits say.
 	entry := &wire.Entry{Mode: header.FileInfo().Mode(), Size: header.Size, ModTime: nanoseconds(header.ModTime)}
 	if entry.Name, err = localName(header.Name); err != nil {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"io/fs"
+	"slices"
 	"strings"
 	"syscall"
 	"testing/iotest"
@@ -26,7 +27,9 @@ func (g guest) read(user, path string) ([]byte, error) {
 	return io.ReadAll(download)
 }
 
-var fileChecks = []check{
+var fileChecks = slices.Concat(transferChecks, overwriteChecks)
+
+var transferChecks = []check{
 	{"FilesGoInAndOutWhole", func(g guest) {
 		for _, size := range []int{0, 19_000, 9<<20 + wire.ChunkSize + 1} {
 			content := noise(size)

@@ -15,9 +15,10 @@ import (
 // sender writes a tree to the host. It runs inside as.
 type sender struct {
 	tree   wire.TreeWriter
-	chunk  []byte
 	export bool
-	// linked maps inodes that have several names to the first, when exporting.
+	// holes and links are what the host accepts.
+	holes, links bool
+	// linked maps inodes that have several names to the first.
 	linked map[[2]uint64]string
 }
 
@@ -35,9 +36,8 @@ func sendTree(op *wire.FileOp, stream *wire.Stream) error {
 	if err != nil {
 		return err
 	}
-	chunk := wire.Chunk()
-	defer wire.ReturnChunk(chunk)
-	s := sender{tree: wire.TreeWriter{Stream: stream}, chunk: chunk[:], export: op.Verb == wire.Export, linked: map[[2]uint64]string{}}
+	s := sender{tree: wire.TreeWriter{Stream: stream}, export: op.Verb == wire.Export, linked: map[[2]uint64]string{}}
+	s.holes, s.links = strings.Contains(op.To, wire.AcceptHoles), s.export || strings.Contains(op.To, wire.AcceptLinks)
 	if err := s.send(top, "."); err != nil {
 		return err
 	}
@@ -53,10 +53,10 @@ func (s *sender) send(file, name string) error {
 	}
 	if s.export {
 		entry.Xattrs = xattrs(file)
-		if inode := [2]uint64{stat.Dev, stat.Ino}; entry.Mode.IsRegular() && stat.Nlink > 1 {
-			if entry.Link = s.linked[inode]; entry.Link == "" {
-				s.linked[inode] = name
-			}
+	}
+	if inode := [2]uint64{stat.Dev, stat.Ino}; s.links && entry.Mode.IsRegular() && stat.Nlink > 1 {
+		if entry.Link = s.linked[inode]; entry.Link == "" {
+			s.linked[inode] = name
 		}
 	}
 	if entry.Mode.IsRegular() && entry.Link == "" {
@@ -89,40 +89,70 @@ func (s *sender) sendChildren(dir, name string) error {
 }
 
 func (s *sender) sendFile(file string, entry *wire.Entry) error {
-	fd, left, err := openStored(file)
+	fd, size, err := openStored(file)
 	if err != nil {
 		return err
 	}
 	defer closeAll(fd)
-	entry.Size = left
+	entry.Size = size
 	if err := s.tree.WriteEntry(entry); err != nil {
 		return err
 	}
-	for left > 0 {
-		n, err := unix.Read(fd, s.chunk[:min(left, wire.ChunkSize)])
-		if err != nil {
-			return &os.PathError{Op: "read", Path: file, Err: err}
-		} else if n == 0 {
-			return fmt.Errorf("%s shrank while it was read", file)
+	var hole int64
+	err = eachExtent(fd, 0, size, func(part extent) error {
+		if part.data == nil {
+			hole += part.size
+			if hole < longestHole {
+				return nil
+			}
 		}
-		if _, err := s.tree.Write(s.chunk[:n]); err != nil {
+		if err := s.sendHole(hole); err != nil {
 			return err
 		}
-		left -= int64(n)
+		hole = 0
+		_, err := s.tree.Write(part.data)
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("%s: %w", file, err)
+	}
+	return s.sendHole(hole)
+}
+
+// longestHole is the most that is gathered where holes must be read to be found, so that the host sees progress.
+const longestHole = 64 << 20
+
+func (s *sender) sendHole(size int64) error {
+	if s.holes && size > 0 {
+		return s.tree.WriteHole(size)
+	}
+	for ; size > 0; size -= wire.ChunkSize {
+		if _, err := s.tree.Write(wire.Zeros(size)); err != nil {
+			return err
+		}
 	}
 	return nil
 }
 
-func xattrs(file string) (pairs []string) {
+// xattrs gives those of a file's attributes that can be read.
+func xattrs(file string) []string {
+	pairs, _ := readXattrs(file)
+	return pairs
+}
+
+// readXattrs gives names and values in turn, and an error if it left any out.
+func readXattrs(file string) (pairs []string, err error) {
 	if size, _ := unix.Llistxattr(file, nil); size <= 0 {
-		return nil
+		return nil, nil
 	}
 	buffer := make([]byte, 64<<10)
-	size, _ := unix.Llistxattr(file, buffer)
-	for name := range strings.SplitSeq(string(buffer[:max(size, 0)]), "\x00") {
-		if size, err := unix.Lgetxattr(file, name, buffer); err == nil {
+	size, err := unix.Llistxattr(file, buffer)
+	for name := range strings.FieldsFuncSeq(string(buffer[:max(size, 0)]), func(r rune) bool { return r == 0 }) {
+		if size, failed := unix.Lgetxattr(file, name, buffer); failed == nil {
 			pairs = append(pairs, name, string(buffer[:size]))
+		} else {
+			err = failed
 		}
 	}
-	return pairs
+	return pairs, err
 }

@@ -28,14 +28,14 @@ func (c *cell) fileOp(op *wire.FileOp, stream *wire.Stream) (reply wire.Message,
 	}
 	user.privileged = op.Privileged
 	err = root.as(user, c.config.WorkDir, func() (err error) {
-		reply, err = c.applyFileOp(op, stream)
+		reply, err = c.applyFileOp(root, op, stream)
 		return err
 	})
 	return reply, err
 }
 
 // applyFileOp runs inside as.
-func (c *cell) applyFileOp(op *wire.FileOp, stream *wire.Stream) (wire.Message, error) {
+func (c *cell) applyFileOp(root *root, op *wire.FileOp, stream *wire.Stream) (wire.Message, error) {
 	switch op.Verb {
 	case wire.Stat:
 		return describeAbsolute(op.Path, op.Xattrs)
@@ -56,9 +56,11 @@ func (c *cell) applyFileOp(op *wire.FileOp, stream *wire.Stream) (wire.Message, 
 	case wire.Read, wire.Export:
 		return nil, sendTree(op, stream)
 	case wire.Write:
-		return &wire.Done{}, receiveTree(op.Path, stream, c.host.ownsPageCache())
+		return &wire.Done{}, receiveTree(root, op.Path, stream, c.host.ownsPageCache())
 	case wire.Watch:
 		return nil, watch(op, stream)
+	case wire.TakesHoles:
+		return &wire.Done{}, nil
 	default:
 		return nil, fmt.Errorf("unknown file verb %d", op.Verb)
 	}
@@ -173,13 +175,19 @@ func openStored(path string) (fd int, size int64, err error) {
 	if fd, err = unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NONBLOCK|unix.O_NOCTTY, 0); err != nil {
 		return -1, 0, &os.PathError{Op: "open", Path: path, Err: err}
 	}
-	var stat unix.Stat_t
-	var filesystem unix.Statfs_t
-	if unix.Fstat(fd, &stat) != nil || stat.Mode&unix.S_IFMT != unix.S_IFREG || unix.Fstatfs(fd, &filesystem) != nil || !stored(&filesystem) {
+	size, ok := storedSize(fd)
+	if !ok {
 		closeAll(fd)
 		return -1, 0, errNotStored(path)
 	}
-	return fd, stat.Size, nil
+	return fd, size, nil
+}
+
+func storedSize(fd int) (size int64, ok bool) {
+	var stat unix.Stat_t
+	var filesystem unix.Statfs_t
+	ok = unix.Fstat(fd, &stat) == nil && stat.Mode&unix.S_IFMT == unix.S_IFREG && unix.Fstatfs(fd, &filesystem) == nil && stored(&filesystem)
+	return stat.Size, ok
 }
 
 func errNotStored(path string) error {

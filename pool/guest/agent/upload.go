@@ -10,7 +10,6 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -18,12 +17,9 @@ import (
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
-// draftPrefix starts the name of a file that is on its way to replace another.
-const draftPrefix = ".warmpool-upload-"
-
-// receiver puts a tree from the host in place. It runs inside as, and never
-// writes to a file that it did not create.
+// receiver puts a tree from the host in place. It runs inside as.
 type receiver struct {
+	root   *root
 	tree   wire.TreeReader
 	top    string
 	direct bool
@@ -31,11 +27,12 @@ type receiver struct {
 	folders []*wire.Entry
 }
 
-func receiveTree(top string, stream *wire.Stream, direct bool) error {
-	if resolved, err := filepath.EvalSymlinks(top); err == nil {
-		top = resolved
+func receiveTree(root *root, top string, stream *wire.Stream, direct bool) error {
+	top, err := follow(top)
+	if err != nil {
+		return err
 	}
-	r := receiver{tree: wire.TreeReader{Stream: stream}, top: top, direct: direct}
+	r := receiver{root: root, tree: wire.TreeReader{Stream: stream}, top: top, direct: direct}
 	for {
 		entry, err := r.tree.Next()
 		if errors.Is(err, io.EOF) {
@@ -55,27 +52,52 @@ func receiveTree(top string, stream *wire.Stream, direct bool) error {
 	}
 }
 
+// follow resolves a name's symlinks, also a last one that leads to nothing yet.
+func follow(name string) (string, error) {
+	const maxLinks = 40
+	for range maxLinks {
+		if resolved, err := filepath.EvalSymlinks(name); err == nil {
+			return resolved, nil
+		}
+		dir, base := path.Split(name)
+		dir, err := filepath.EvalSymlinks(dir + ".")
+		if err != nil {
+			return name, nil // Its parents are yet to be made, or the write will say what is wrong.
+		}
+		link, err := os.Readlink(name)
+		if err != nil {
+			return path.Join(dir, base), nil
+		}
+		if name = link; !path.IsAbs(link) {
+			name = dir + "/" + link
+		}
+	}
+	return "", &os.PathError{Op: "write", Path: name, Err: unix.ELOOP}
+}
+
 func (r *receiver) place(target string, entry *wire.Entry) error {
 	if entry.Mode.IsDir() {
 		return r.placeFolder(target, entry)
 	}
-	err := r.create(target, entry, 0o644)
+	err := r.create(target, entry)
 	if !errors.Is(err, unix.EEXIST) {
 		return err
 	}
 	// What is there stays until its replacement is whole.
-	old, err := os.Lstat(target)
-	if err != nil {
+	var old unix.Stat_t
+	if err := unix.Lstat(target, &old); err != nil {
 		return err
-	} else if old.IsDir() {
+	}
+	switch kind, content := old.Mode&unix.S_IFMT, entry.Mode.IsRegular() && entry.Link == ""; {
+	case kind == unix.S_IFDIR:
 		return unix.EISDIR
+	case content && kind == unix.S_IFREG:
+		return r.overwrite(target, &old, entry)
+	case content && entry.Name == ".":
+		return errNotOrdinary
 	}
-	draft := path.Join(path.Dir(target), draftPrefix+strconv.Itoa(unix.Gettid()))
-	mode := fs.FileMode(0o644)
-	if old.Mode().IsRegular() {
-		mode = old.Mode().Perm()
-	}
-	if err := r.create(draft, entry, mode); err != nil {
+	draft := draftIn(path.Dir(target))
+	if err := r.create(draft, entry); err != nil {
 		return err
 	}
 	defer func() { _ = unix.Unlink(draft) }()
@@ -95,11 +117,11 @@ func (r *receiver) placeFolder(target string, entry *wire.Entry) error {
 	return err
 }
 
-// create makes a new name, with the fallback mode if the entry has no permission bits.
-func (r *receiver) create(target string, entry *wire.Entry, fallback fs.FileMode) error {
+// create makes a new name, with the usual mode if the entry has no permission bits.
+func (r *receiver) create(target string, entry *wire.Entry) error {
 	mode := entry.Mode
 	if mode.Perm() == 0 {
-		mode |= fallback
+		mode |= 0o644
 	}
 	switch {
 	case mode.Type() == fs.ModeSymlink:
@@ -115,15 +137,41 @@ func (r *receiver) create(target string, entry *wire.Entry, fallback fs.FileMode
 	if err != nil {
 		return err
 	}
-	defer closeAll(fd)
-	file := newFile{fd: fd, from: r.tree.Stream, direct: r.direct}
-	if _, err = r.tree.WriteTo(&file); err == nil {
-		err = errors.Join(file.flush(), setXattrs(fd, entry.Xattrs), stamp(target, entry))
+	if _, err = r.fill(fd); err == nil {
+		err = errors.Join(setXattrs(fd, entry.Xattrs), stamp(target, entry))
 	}
-	if err != nil {
+	// By now the name may be that of a retry, which came before this upload was seen to have broken.
+	if err != nil && isFile(target, fd) {
 		_ = unix.Unlink(target)
 	}
-	return err
+	return cmp.Or(err, unix.Close(fd))
+}
+
+func isFile(name string, fd int) bool {
+	var named, open unix.Stat_t
+	return unix.Lstat(name, &named) == nil && unix.Fstat(fd, &open) == nil && named.Dev == open.Dev && named.Ino == open.Ino
+}
+
+// fill writes the current entry's content to an empty file.
+func (r *receiver) fill(fd int) (size int64, err error) {
+	file := newFile{fd: fd, from: r.tree.Stream, direct: r.direct}
+	for {
+		_, err := r.tree.WriteTo(&file)
+		if err := cmp.Or(err, file.flush()); err != nil {
+			return 0, err
+		}
+		hole, err := r.tree.Hole()
+		if hole == 0 || err != nil {
+			return file.size, err
+		}
+		file.size += hole
+		if err := unix.Ftruncate(fd, file.size); err != nil {
+			return 0, err
+		}
+		if _, err := unix.Seek(fd, file.size, unix.SEEK_SET); err != nil {
+			return 0, err
+		}
+	}
 }
 
 func (r *receiver) finishFolders() error {

@@ -31,7 +31,20 @@ const (
 	Home
 	// Watch answers with a Change for each change in a folder or, when Recursive, below it.
 	Watch
+	// TakesHoles answers Done from an agent that takes a Hole in a Write. An earlier one fails it.
+	TakesHoles
 )
+
+// What the host accepts in answer to a Read, as words in To, which earlier agents ignore.
+const (
+	// AcceptHoles lets a Hole stand for zeros.
+	AcceptHoles = " holes"
+	// AcceptLinks lets a file's further names be hard links.
+	AcceptLinks = " links"
+)
+
+// UploadXattrs starts the names of the attributes that describe one upload, and so end with the next.
+const UploadXattrs = "user.e2b."
 
 // FileOp acts on the cell's files, with the rights of User. A relative path
 // starts at the template's working directory.
@@ -125,7 +138,7 @@ func (r TreeReader) Next() (*Entry, error) {
 	return &e, nil
 }
 
-// Read reads the current file's content.
+// Read reads the current file's content, up to a Hole.
 func (r TreeReader) Read(p []byte) (int, error) {
 	n, err := r.Stream.Read(p)
 	if errors.Is(err, errNotData) {
@@ -134,7 +147,7 @@ func (r TreeReader) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// WriteTo copies the rest of the current file's content.
+// WriteTo copies the current file's content, up to a Hole.
 func (r TreeReader) WriteTo(w io.Writer) (int64, error) {
 	n, err := r.Stream.WriteTo(w)
 	if errors.Is(err, errNotData) {

@@ -46,6 +46,7 @@ const (
 	TagChange
 	TagMeasure
 	TagUsage
+	TagHole
 	tagLimit
 )
 
