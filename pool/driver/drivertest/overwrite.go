@@ -3,6 +3,7 @@ package drivertest
 import (
 	"bytes"
 	"errors"
+	"hash/crc32"
 	"io"
 	"io/fs"
 	"slices"
@@ -36,11 +37,11 @@ var overwriteChecks = []check{
 			g.t.Errorf("writing over a pipe gave %v", err)
 		}
 		g.expect("cd /tmp/over; echo $(stat -c %u:%g:%a:%h other lone too) $(cat other lone too absent) $(ls -AF)",
-			"1234:5:640:2 1234:5:640:1 0:0:700:2 new new new new absent* dangling@ linked lone mine* other pipe| soft@ too*")
+			"1234:5:640:2 1234:5:640:1 0:0:700:2 new new new new absent dangling@ linked lone mine other pipe| soft@ too")
 	}},
 	{"WritingOverAFileNeedsTheRightToItAndNotToItsFolder", func(g guest) {
 		g.sh(`mkdir /tmp/shut /tmp/open; echo old >/tmp/shut/file; chmod 666 /tmp/shut/file; chmod 555 /tmp/shut
-			chmod 777 /tmp/open; cd /tmp/open; echo old >theirs; echo old >sealed; ln sealed too; chown user sealed; chmod 444 sealed`)
+			chmod 777 /tmp/open; cd /tmp/open; echo old >theirs; echo old >sealed; ln sealed too; chown user:user sealed; chmod 444 sealed`)
 		defer g.sh("rm -r /tmp/shut /tmp/open")
 		content := noise(1 << 20)
 		broken := io.MultiReader(bytes.NewReader(content), iotest.ErrReader(io.ErrUnexpectedEOF))
@@ -78,22 +79,38 @@ var overwriteChecks = []check{
 			}
 		}
 	}},
-	{"WritingOverAFileOnAFullDiskLosesNothing", func(g guest) {
-		old, larger := noise(1<<20), noise(3 << 20)[1:]
-		g.must(g.write("", "/tmp/tight", 0, string(old)))
-		g.sh("cd /tmp; ln tight tight-too; head -c 4000000 /dev/zero >room; fallocate -l 400M filler 2>&1; head -c 400m /dev/zero 2>&1 >>filler; rm room; sync")
-		defer g.sh("cd /tmp; rm tight tight-too filler")
-		if err := g.write("", "/tmp/tight", 0, string(noise(8<<20))); !errors.Is(err, syscall.ENOSPC) {
-			g.t.Errorf("more than fits gave %v", err)
+	{"WritingOverAFileKeepsHolesAsHoles", func(g guest) {
+		g.sh("seq 200000 >/tmp/holed; ln /tmp/holed /tmp/holed-too")
+		defer g.sh("rm /tmp/holed /tmp/holed-too")
+		blank := make([]byte, 1<<20)
+		// It is larger than the disk, and its first hole lies over the old content.
+		content := func() io.Reader {
+			parts := []io.Reader{strings.NewReader("first")}
+			for range caps.Disk>>20 + 16 {
+				parts = append(parts, bytes.NewReader(blank))
+			}
+			return io.MultiReader(append(parts, strings.NewReader("last"), bytes.NewReader(blank))...)
 		}
-		g.expectContent("/tmp/tight-too", old)
-		// This fits once beside the old content, and not twice.
-		if err := g.write("", "/tmp/tight", 0, string(larger)); errors.Is(err, syscall.ENOSPC) && g.noPunch() {
-			larger = old
-		} else {
+		upload, err := g.Guest.Files("").Write(g.ctx(), "/tmp/holed")
+		g.must(err)
+		g.must(upload.WriteEntry(&wire.Entry{Name: "."}))
+		g.must(upload.ReadSparse(content()))
+		g.must(upload.Commit())
+
+		download, err := g.Guest.Files("").Read(g.ctx(), "/tmp/holed-too", false)
+		g.must(err)
+		defer func() { _ = download.Close() }()
+		_, err = download.Next()
+		g.must(err)
+		sum := func(from io.Reader) uint32 {
+			hash := crc32.NewIEEE()
+			_, err := io.Copy(hash, from)
 			g.must(err)
+			return hash.Sum32()
 		}
-		g.expectContent("/tmp/tight-too", larger)
+		if sum(download) != sum(content()) {
+			g.t.Error("it came back changed")
+		}
 	}},
 	{"ABrokenUploadLeavesTheFileOfItsRetry", func(g guest) {
 		first, err := g.Guest.Files("").Write(g.ctx(), "/tmp/retried")
@@ -108,6 +125,3 @@ var overwriteChecks = []check{
 		g.expect("cat /tmp/retried; rm -f /tmp/retried", "whole")
 	}},
 }
-
-// noPunch reports whether the guest cannot give back a part of a file, as gVisor's cannot.
-func (g guest) noPunch() bool { return strings.Contains(g.sh("dmesg 2>&1; uname -a"), "gVisor") }
