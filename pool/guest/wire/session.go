@@ -54,6 +54,8 @@ type Session struct {
 	grace int
 	// held is the memory under all streams' frames, and shared what their windows have taken of sharedWindow.
 	held, shared int
+	// share, if set, is what new streams are charged to.
+	share *share
 	// aborted are the streams that this side has closed, and is yet to say so.
 	aborted []uint32
 	err     error
@@ -135,7 +137,7 @@ func (s *Session) readFrame(header []byte) (opened *Stream, err error) {
 func endsInFiller(payload []byte) bool { return len(payload) > 0 && payload[len(payload)-1] == filler }
 
 func (s *Session) addStream(id uint32) *Stream {
-	stream := &Stream{session: s, id: id, credit: firstWindow, window: window}
+	stream := &Stream{session: s, id: id, share: s.share, credit: firstWindow, window: window}
 	if s.side == hostSide {
 		stream.credit, stream.window = window, firstWindow
 	}

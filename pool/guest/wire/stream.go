@@ -50,6 +50,7 @@ var errNotData = fmt.Errorf("%w: a message where data belongs", ErrProtocol)
 type Stream struct {
 	session *Session
 	id      uint32
+	share   *share
 
 	// The reader's own: the last frame, whether it is still to be handed out, and what it owes the peer.
 	current  Frame
@@ -65,6 +66,8 @@ type Stream struct {
 	allowance, window, shared int
 	// held is the memory under the queue and the reader's frame, and lent the latter's part.
 	held, lent int
+	// charged is the part of held that counts against share.
+	charged    int
 	arrived    int64
 	peerClosed bool
 	// readErr follows the queue; writeErr is set once the stream is over.
@@ -97,6 +100,11 @@ func (s *Stream) deliver(f Frame, final bool) error {
 			return fmt.Errorf("%w: sent past the window", ErrProtocol)
 		}
 		s.allowance -= cost
+		if s.overBudget(f) {
+			f.release()
+			s.abortLocked(ErrBacklog)
+			return nil
+		}
 		if s.hold(f.memory()); s.session.side == hostSide && s.session.held > maxHeld {
 			return fmt.Errorf("%w: more than %d MiB wait to be read", ErrProtocol, maxHeld>>20)
 		}
@@ -114,12 +122,15 @@ func (s *Stream) deliver(f Frame, final bool) error {
 func (s *Stream) hold(memory int) {
 	s.held += memory
 	s.session.held += memory
+	charged := s.unanswered(s.held)
+	s.share.add(0, charged-s.charged)
+	s.charged = charged
 }
 
 // widen gives a first window a part of what the session has left, so that later streams find some too.
 func (s *Stream) widen() (by int) {
 	if s.window == firstWindow {
-		by = min(window-firstWindow, (sharedWindow-s.session.shared)/16)
+		by = s.share.widen(min(window-firstWindow, (sharedWindow-s.session.shared)/16))
 		s.window, s.shared, s.session.shared = s.window+by, by, s.session.shared+by
 	}
 	return by
@@ -344,6 +355,10 @@ func (s *Stream) Close() error {
 func (s *Stream) Abort(cause error) {
 	s.session.mu.Lock()
 	defer s.session.mu.Unlock()
+	s.abortLocked(cause)
+}
+
+func (s *Stream) abortLocked(cause error) {
 	if s.writeErr == nil {
 		if s.session.aborted = append(s.session.aborted, s.id); len(s.session.aborted) == 1 {
 			go s.session.writeAborts()
@@ -357,6 +372,7 @@ func (s *Stream) closeLocked(cause error) {
 	s.end(cause)
 	s.hold(-s.held)
 	s.session.shared -= s.shared
+	s.share.add(-s.shared, 0)
 	s.lent, s.shared = 0, 0
 	s.session.dropStream(s, max(s.allowance, 0)+MaxPayload)
 }
