@@ -94,7 +94,7 @@ func (c *Client) Attach(ctx context.Context, id string) (*Lease, error) {
 
 // Lease names a lease that someone else renews, or that has ended. It sends nothing.
 func (c *Client) Lease(id string) *Lease {
-	l := &Lease{client: c, id: id}
+	l := &Lease{client: c, id: id, renewing: make(chan struct{}, 1)}
 	l.life, l.end = context.WithCancelCause(context.Background())
 	return l
 }

@@ -7,6 +7,7 @@
 //	fmt.Print(result.Stdout)
 //
 // A Lease renews itself until it is released, and Done tells when it is lost.
+// No call hangs on a service that has stopped answering, with or without a deadline.
 // Calls that are safe to repeat are retried when the connection fails; none
 // allocates a lease or starts a command twice. Errors match this package's Err
 // values with errors.Is. Everything is safe for concurrent use.
@@ -53,6 +54,7 @@ type Client struct {
 
 	url, bearer  string
 	transport    *http.Transport
+	watchdog     *watchdog
 	work         api.WorkServiceClient
 	reconnectFor time.Duration
 }
@@ -74,10 +76,11 @@ func New(config Config) (*Client, error) {
 		url: address, bearer: "Bearer " + key, reconnectFor: cmp.Or(config.ReconnectFor, time.Minute),
 		transport: &http.Transport{
 			Proxy: http.ProxyFromEnvironment, DialContext: dialer.DialContext, Protocols: &protocols,
-			TLSClientConfig: config.TLS, TLSHandshakeTimeout: 10 * time.Second, DisableCompression: true,
+			TLSClientConfig: config.TLS.Clone(), TLSHandshakeTimeout: 10 * time.Second, DisableCompression: true,
 			MaxIdleConnsPerHost: 256, IdleConnTimeout: time.Minute,
 		},
 	}
+	c.watchdog = &watchdog{url: address, transport: c.transport, calls: map[*watched]struct{}{}}
 	options := connect.WithClientOptions(
 		connect.WithAcceptCompression("gzip", nil, nil),
 		connect.WithInterceptors(connect.UnaryInterceptorFunc(c.retryUnary)),
@@ -101,7 +104,7 @@ func (d doer) Do(request *http.Request) (*http.Response, error) { return d(reque
 // do follows no redirect, so the key goes to one address only.
 func (c *Client) do(request *http.Request) (*http.Response, error) {
 	request.Header.Set("Authorization", c.bearer)
-	return c.transport.RoundTrip(request)
+	return c.watchdog.RoundTrip(request)
 }
 
 // request makes a plain HTTP request for a route below a lease.

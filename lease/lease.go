@@ -24,6 +24,8 @@ type Lease struct {
 	// life ends, with an ErrEnded, when the lease is known or must be taken to be over.
 	life context.Context
 	end  context.CancelCauseFunc
+	// renewing is held for the whole of a renewal, so that an older TTL never reaches the service after a newer.
+	renewing chan struct{}
 
 	mu   sync.Mutex
 	info *Info

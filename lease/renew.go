@@ -1,6 +1,7 @@
 package lease
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -59,16 +60,35 @@ func timeLeft(info *Info) time.Duration {
 // Renew moves the expiry to ttl from now; zero is the lease's own TTL. A handle
 // that renews by itself asks for the same from then on.
 func (l *Lease) Renew(ctx context.Context, ttl time.Duration) (*Info, error) {
+	return l.renew(ctx, &ttl)
+}
+
+// renew asks for a new TTL or, given nil, for the one in force when its turn comes.
+func (l *Lease) renew(ctx context.Context, asked *time.Duration) (*Info, error) {
+	select {
+	case l.renewing <- struct{}{}:
+		defer func() { <-l.renewing }()
+	case <-ctx.Done():
+		return nil, l.client.explain(ctx, ctx.Err())
+	}
+	l.mu.Lock()
+	ttl, before := *cmp.Or(asked, &l.ttl), timeLeft(l.info)
+	l.mu.Unlock()
 	response, err := l.client.Leases.Renew(l.patiently(ctx), &api.RenewRequest{Lease: l.id, Ttl: spell(ttl)})
 	if err != nil {
 		return nil, err
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	left := timeLeft(response.GetLease())
+	period := left
+	if ttl != l.ttl {
+		// A renewal that was given up may still reach the service, with the old TTL.
+		period = min(left, before)
+	}
 	l.info, l.ttl, l.down, l.graced = response.GetLease(), ttl, false, false
 	if l.renewal != nil {
-		left := timeLeft(l.info)
-		l.renewal.Reset(max(left/3, minRenewalGap))
+		l.renewal.Reset(max(period/3, minRenewalGap))
 		l.expiry.Reset(left)
 	}
 	return l.info, nil
@@ -76,12 +96,10 @@ func (l *Lease) Renew(ctx context.Context, ttl time.Duration) (*Info, error) {
 
 // keepAlive makes one attempt, short enough that a connection that hangs leaves time for more.
 func (l *Lease) keepAlive() {
-	l.mu.Lock()
-	ttl, period := l.ttl, timeLeft(l.info)
-	l.mu.Unlock()
+	period := timeLeft(l.Info())
 	ctx, cancel := context.WithTimeout(l.life, max(period/4, time.Second))
 	defer cancel()
-	_, err := l.Renew(ctx, ttl)
+	_, err := l.renew(ctx, nil)
 	switch {
 	case err == nil:
 	case isOver(err), errors.Is(err, ErrUnauthenticated):

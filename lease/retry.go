@@ -7,6 +7,7 @@ import (
 
 	"connectrpc.com/connect"
 	"github.com/cenkalti/backoff/v4"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/warmpool/warmpool/lease/api"
 )
@@ -25,9 +26,11 @@ var unrepeatable = map[string]bool{
 
 func (c *Client) retryUnary(next connect.UnaryFunc) connect.UnaryFunc {
 	return func(ctx context.Context, request connect.AnyRequest) (response connect.AnyResponse, err error) {
-		if acquire, ok := request.Any().(*api.AcquireRequest); ok && acquire.GetIdempotencyKey() == "" {
-			acquire.IdempotencyKey = newID()
-			defer func() { acquire.IdempotencyKey = "" }()
+		if acquire, ok := request.(*connect.Request[api.AcquireRequest]); ok && acquire.Msg.GetIdempotencyKey() == "" {
+			// The message is the caller's, who may share it. Only its wrapper is this call's own.
+			keyed := &api.AcquireRequest{}
+			proto.Merge(keyed, acquire.Msg)
+			keyed.IdempotencyKey, acquire.Msg = newID(), keyed
 		}
 		attempt := func() error {
 			response, err = next(ctx, request)
@@ -45,20 +48,28 @@ func (c *Client) retryUnary(next connect.UnaryFunc) connect.UnaryFunc {
 // retry repeats attempt while the service is unavailable. Patience counts from
 // the first failure, since an attempt may rightly last for hours.
 func (c *Client) retry(ctx context.Context, patience time.Duration, attempt func() error) error {
-	if err := attempt(); !errors.Is(err, ErrUnavailable) {
+	err := attempt()
+	if !errors.Is(err, ErrUnavailable) {
 		return err
 	}
+	silent := errors.Is(err, errSilent)
 	if holder, ok := ctx.Value(holderKey{}).(*Lease); ok {
 		patience = c.reconnectFor
 		holder.mu.Lock()
-		holder.down = true
+		holder.down = holder.down || !silent
 		holder.mu.Unlock()
+	}
+	if silent {
+		// The call has waited that long already.
+		if patience -= quietTime + probeTime; patience <= 0 {
+			return err
+		}
 	}
 	policy := backoff.NewExponentialBackOff(
 		backoff.WithInitialInterval(25*time.Millisecond), backoff.WithMultiplier(2),
 		backoff.WithMaxInterval(time.Second), backoff.WithMaxElapsedTime(patience),
 	)
-	err := backoff.Retry(func() error {
+	err = backoff.Retry(func() error {
 		err := attempt()
 		if err != nil && !errors.Is(err, ErrUnavailable) {
 			return backoff.Permanent(err)
