@@ -11,6 +11,9 @@ import (
 	"io"
 	"maps"
 	"net/http"
+	"net/url"
+	"slices"
+	"strings"
 
 	"connectrpc.com/connect"
 
@@ -19,8 +22,9 @@ import (
 )
 
 type front struct {
-	svc        *service.Service
-	wrongLinks wrongLinks
+	svc      *service.Service
+	tokens   *service.TokenFinder
+	searches searches
 }
 
 // handler returns an error only while it has written nothing.
@@ -28,7 +32,7 @@ type handler func(http.ResponseWriter, *http.Request) error
 
 // Register adds the SDKs' routes, which do their own authentication.
 func Register(mux *http.ServeMux, svc *service.Service) {
-	f := front{svc, newWrongLinks()}
+	f := front{svc, svc.NewTokenFinder(), newSearches()}
 	routes := map[string]handler{
 		"GET /v2/sandboxes":            f.keyed(f.list),
 		"GET /sandboxes/{id}":          f.keyed(f.info),
@@ -151,9 +155,23 @@ func done(w http.ResponseWriter, err error) error {
 
 // decode leaves body as it is if the request has none.
 func decode(w http.ResponseWriter, r *http.Request, body any) error {
-	err := json.NewDecoder(http.MaxBytesReader(w, r.Body, service.MaxRequestBytes)).Decode(body)
+	err := decodeStrictly(http.MaxBytesReader(w, r.Body, service.MaxRequestBytes), body)
 	if err != nil && !errors.Is(err, io.EOF) {
-		return invalid("the request must be JSON of up to 1 MiB: %v", err)
+		return invalid("the request must be JSON of up to 1 MiB, with fields that warmpool knows: %.200v", err)
+	}
+	return nil
+}
+
+// accept refuses a parameter that would otherwise change nothing in silence.
+func accept(r *http.Request, names ...string) error {
+	query, err := url.ParseQuery(r.URL.RawQuery)
+	if err != nil {
+		return invalid("the query cannot be read: %v", err)
+	}
+	for name := range query {
+		if !slices.Contains(names, name) {
+			return invalid("unknown parameter %.80q: this call takes %s", name, strings.Join(names, ", "))
+		}
 	}
 	return nil
 }

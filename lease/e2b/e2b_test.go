@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/warmpool/warmpool/lease/api"
@@ -92,6 +93,7 @@ func TestFront(t *testing.T) {
 	for name, check := range map[string]func(*testing.T, *servicetest.Service){
 		"TenantsAreKeptApart": tenantsAreKeptApart, "NetworkOnlyNarrows": networkOnlyNarrows,
 		"RefusalsNameTheirCause": refusalsNameTheirCause, "LinksAllowOnlyWhatWasSigned": linksAllowOnlyWhatWasSigned,
+		"WrongLinksLeaveRightOnesWorking": wrongLinksLeaveRightOnesWorking,
 	} {
 		t.Run(name, func(t *testing.T) { check(t, svc) })
 	}
@@ -170,6 +172,14 @@ func refusalsNameTheirCause(t *testing.T, svc *servicetest.Service) {
 		{"POST /sandboxes", `{"network": {"denyOut": ["192.0.2.1"]}}`, 501, "192.0.2.1"},
 		{"POST /sandboxes", `{"network": {"rules": {"a.test": []}}}`, 501, "network.rules"},
 		{"POST /sandboxes", `{"network": {"denyIn": []}}`, 400, "denyIn"},
+		{"POST /sandboxes", `{"memoryMB": 4096}`, 400, "memoryMB 256"},
+		{"POST /sandboxes", `{"cpuCount": 8, "memoryMB": 256}`, 400, "cpuCount 1"},
+		{"POST /sandboxes", `{"gpuCount": 1}`, 400, "gpuCount"},
+		{"POST /sandboxes", `{"pausedRetentionSeconds": 3600}`, 501, "pausing"},
+		{"POST /sandboxes", `{"network": {"allowPublicTraffic": true}}`, 501, "allowPublicTraffic"},
+		{"POST /sandboxes", `{"network": {"dnsServers": ["192.0.2.1"]}}`, 501, "dnsServers"},
+		{"GET /v2/sandboxes?order=up", "", 400, "order"},
+		{"GET /v2/sandboxes?colour=red", "", 400, "colour"},
 		{"POST /sandboxes", `{"templateID": "typo"}`, 404, "use one of default"},
 		{"POST /sandboxes", `{"timeout": 9000000}`, 403, "24h"},
 		{"POST /sandboxes", `{"timeout": "soon"}`, 400, "timeout"},
@@ -184,8 +194,11 @@ func refusalsNameTheirCause(t *testing.T, svc *servicetest.Service) {
 	}
 	withKey(t, svc, "e2b_0").expect("GET /v2/sandboxes", "", 401, "not known")
 
-	s := c.create(`{}`)
+	s := c.create(`{"cpuCount": 1, "memoryMB": 256, "secure": true, "autoPause": false, "pausedRetentionSeconds": null, "network": {"allowPublicTraffic": false}}`)
+	c.expect("POST /v2/sandboxes/"+s.SandboxID+"/connect", `{"memoryMB": 4096}`, 400, "memoryMB 256")
 	in := c.inside(s)
+	in.stream("process.Process/Start", `{"process": {"cmd": "true"}, "tag": "a"}`, "tag")
+	in.stream("process.Process/Start", `{"process": {"cmd": "true", "nice": 1}}`, "nice")
 	in.stream("process.Process/Start", `{"process": {"cmd": "/bin/bash"}}`, "builtin:e2b-base")
 	in.stream("filesystem.Filesystem/WatchDir", `{"path": "/etc/passwd"}`, "not a directory")
 	in.header["Content-Type"] = "application/json"
@@ -210,9 +223,35 @@ func linksAllowOnlyWhatWasSigned(t *testing.T, svc *servicetest.Service) {
 	anyone.header["Content-Type"] = "multipart/form-data; boundary=B"
 	anyone.expect("POST "+s.link("a", "write"), "--B\r\nContent-Disposition: form-data; name=file; filename=b\r\n\r\nnew\r\n--B--\r\n", 200, "/workspace/a")
 	anyone.expect("POST "+s.link("a", "write"), "--B\r\nContent-Disposition: form-data; name=file\r\n\r\ncut sh", 400, "broke off")
+	const part = "--B\r\nContent-Disposition: form-data; name=file\r\n\r\nrefused\r\n"
+	anyone.expect("POST "+s.link("a", "write"), part+part+"--B--\r\n", 400, "several files")
 	anyone.expect("GET "+s.link("a", "read"), "", 200, "new")
+	anyone.expect("POST "+s.link("a", "write"), "--B\r\nX: "+strings.Repeat("x", 100_000)+"\r\n"+part[5:]+"--B--\r\n", 400, "32 KiB")
 	c.expect("DELETE /sandboxes/"+s.SandboxID, "", 204, "")
 	anyone.expect("GET "+s.link("a", "read"), "", 401, "has ended")
+}
+
+// amidWrongLinks tries a right link after each burst of wrong ones from the same address.
+func (c caller) amidWrongLinks(s sandbox) {
+	for range 3 {
+		var calls sync.WaitGroup
+		for range 100 {
+			calls.Go(func() {
+				if response, err := http.Get(c.url + sandbox{}.link("a", "read")); err == nil {
+					_ = response.Body.Close()
+				}
+			})
+		}
+		calls.Wait()
+		c.expect("GET "+s.link("/etc/passwd", "read"), "", 200, "root:")
+	}
+}
+
+func wrongLinksLeaveRightOnesWorking(t *testing.T, svc *servicetest.Service) {
+	c := withKey(t, svc, svc.Key)
+	s := c.create(`{}`)
+	caller{t, svc.URL, nil}.amidWrongLinks(s)
+	c.expect("DELETE /sandboxes/"+s.SandboxID, "", 204, "")
 }
 
 func TestAnyNodeServesASandboxOfAnother(t *testing.T) {
@@ -246,7 +285,7 @@ func TestAnyNodeServesASandboxOfAnother(t *testing.T) {
 	c.inside(s).expect("POST /files?path=a", large, 200, "/workspace/a")
 	c.inside(s).stream("process.Process/Start", `{"process": {"cmd": "wc", "args": ["-c", "a"]}}`,
 		base64.StdEncoding.EncodeToString(fmt.Appendln(nil, len(large), "a")))
-	caller{t, near.URL, nil}.expect("GET "+s.link("/etc/passwd", "read"), "", 200, "root:")
+	caller{t, near.URL, nil}.amidWrongLinks(s)
 	c.expect("DELETE "+at, "", 204, "")
 	c.inside(s).expect("GET /health", "", 502, "was not found")
 }

@@ -3,6 +3,7 @@ package e2b
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"io/fs"
 	"path"
 	"slices"
@@ -16,9 +17,8 @@ import (
 const (
 	// metadataPrefix starts the extended attributes that hold a file's metadata.
 	metadataPrefix = "user.e2b."
-	// maxListing bounds the memory of one ListDir, which is a single message. Each entry counts its texts and entryCost.
-	maxListing = 64 << 20
-	entryCost  = 256
+	// maxListing bounds one ListDir, which is a single message, below what its tenant may hold.
+	maxListing = 56 << 20
 
 	typeFile      = "FILE_TYPE_FILE"
 	typeDirectory = "FILE_TYPE_DIRECTORY"
@@ -45,6 +45,8 @@ type fileRequest struct {
 	Depth                     uint32
 	Recursive, IncludeEntry   bool
 	WatcherID                 string
+	// AllowNetworkMounts lifts a refusal that warmpool never makes.
+	AllowNetworkMounts bool
 }
 
 type entry struct {
@@ -63,12 +65,11 @@ type entry struct {
 }
 
 type entryResponse struct {
-	Entry   *entry   `json:"entry,omitempty"`
-	Entries []*entry `json:"entries,omitempty"`
+	Entry json.RawMessage `json:"entry"`
 }
 
 // describe gives a symlink the type of its target, if it has one.
-func (s *sandbox) describe(ctx context.Context, name string, file *wire.Entry) *entry {
+func (s *sandbox) describe(ctx context.Context, name string, file *wire.Entry) (*entry, error) {
 	e := &entry{
 		Name: path.Base(name), Path: name, Type: typeFile, Size: file.Size, Mode: uint32(file.Mode.Perm()), Permissions: file.Mode.String(),
 		Owner: file.Owner, Group: file.Group, ModifiedTime: time.Unix(0, file.ModTime).UTC(), Metadata: map[string]string{},
@@ -85,17 +86,20 @@ func (s *sandbox) describe(ctx context.Context, name string, file *wire.Entry) *
 		if e.SymlinkTarget = file.Link; !path.IsAbs(file.Link) {
 			e.SymlinkTarget = path.Join(path.Dir(name), file.Link)
 		}
-		if _, err := s.files.Stat(ctx, name+"/."); err == nil {
+		switch _, err := s.files.Stat(ctx, name+"/."); {
+		case err == nil:
 			e.Type = typeDirectory
-		} else if api.ReasonOf(err) == api.ReasonFileNotFound {
+		case api.ReasonOf(err) == api.ReasonFileNotFound:
 			e.Type = typeSymlink
+		case api.ReasonOf(err) == api.ReasonLeaseBusy:
+			return nil, err
 		}
 	}
-	return e
+	return e, nil
 }
 
-// on makes a call that answers with the file that it names.
-func (s *sandbox) on(ctx context.Context, name string, call func(context.Context, string) (*wire.Entry, error)) (*entryResponse, error) {
+// find makes a call that gives the file that it names.
+func (s *sandbox) find(ctx context.Context, name string, call func(context.Context, string) (*wire.Entry, error)) (*entry, error) {
 	name, err := s.resolve(ctx, name)
 	if err != nil {
 		return nil, err
@@ -104,7 +108,21 @@ func (s *sandbox) on(ctx context.Context, name string, call func(context.Context
 	if err != nil {
 		return nil, err
 	}
-	return &entryResponse{Entry: s.describe(ctx, name, file)}, nil
+	return s.describe(ctx, name, file)
+}
+
+// on is find, for a reply.
+func (s *sandbox) on(ctx context.Context, name string, call func(context.Context, string) (*wire.Entry, error)) (*entryResponse, error) {
+	found, err := s.find(ctx, name, call)
+	if err != nil {
+		return nil, err
+	}
+	text, err := s.encode(ctx, found)
+	if err != nil {
+		return nil, err
+	}
+	// Connect makes a copy.
+	return &entryResponse{text}, s.charge.Add(ctx, len(text))
 }
 
 func (s *sandbox) stat(ctx context.Context, request *fileRequest) (*entryResponse, error) {
@@ -112,8 +130,8 @@ func (s *sandbox) stat(ctx context.Context, request *fileRequest) (*entryRespons
 }
 
 func (s *sandbox) makeDir(ctx context.Context, request *fileRequest) (*entryResponse, error) {
-	if old, err := s.stat(ctx, request); err == nil && old.Entry.Type == typeDirectory {
-		return nil, api.Errorf(api.ReasonFileExists, "%s exists", old.Entry.Path)
+	if old, err := s.find(ctx, request.Path, s.files.Stat); err == nil && old.Type == typeDirectory {
+		return nil, api.Errorf(api.ReasonFileExists, "%s exists", old.Path)
 	}
 	return s.on(ctx, request.Path, s.files.Mkdir)
 }
@@ -137,36 +155,67 @@ func (s *sandbox) remove(ctx context.Context, request *fileRequest) (*empty, err
 	return &empty{}, err
 }
 
-func (s *sandbox) listDir(ctx context.Context, request *fileRequest) (*entryResponse, error) {
+func (s *sandbox) listDir(ctx context.Context, request *fileRequest) (*sent, error) {
 	top, err := s.resolve(ctx, cmp.Or(request.Path, "."))
 	if err != nil {
 		return nil, err
 	}
-	response, left := &entryResponse{}, maxListing
-	var walk func(dir string, depth uint32) error
-	walk = func(dir string, depth uint32) error {
-		var children []*wire.Entry
-		err := s.files.List(ctx, dir, func(child *wire.Entry) bool {
-			children = append(children, child)
-			left -= entryCost + len(dir) + len(child.Name) + len(child.Link) + len(child.Owner) + len(child.Group) + len(strings.Join(child.Xattrs, " "))
-			return left > 0
-		})
-		switch {
-		case left <= 0:
-			return api.Errorf(api.ReasonTooLarge, "the listing of %s is larger than 64 MiB: list less deeply", top)
-		case err != nil && (dir == top || api.ReasonOf(err) != api.ReasonFileNotFound):
-			return err
+	l := listing{sandbox: s, top: top}
+	if err := l.walk(ctx, top, request.Depth); err != nil {
+		return nil, err
+	}
+	return s.sendArray(`{"entries":`, l.items, "}"), nil
+}
+
+// listing is a ListDir in progress.
+type listing struct {
+	*sandbox
+	top   string
+	items []json.RawMessage
+	size  int
+}
+
+// child is a listed file, with its name if it is a folder to go into.
+type child struct {
+	item   json.RawMessage
+	folder string
+}
+
+func (l *listing) walk(ctx context.Context, dir string, depth uint32) error {
+	var children []child
+	var refusal error
+	err := l.files.List(ctx, dir, func(file *wire.Entry) bool {
+		var next child
+		if next.item, refusal = l.item(ctx, path.Join(dir, file.Name), file); file.Mode.IsDir() && depth > 1 {
+			next.folder = file.Name
 		}
-		for _, child := range children {
-			name := path.Join(dir, child.Name)
-			response.Entries = append(response.Entries, s.describe(ctx, name, child))
-			if child.Mode.IsDir() && depth > 1 {
-				if err := walk(name, depth-1); err != nil {
-					return err
-				}
+		children = append(children, next)
+		return refusal == nil
+	})
+	if dir != l.top && api.ReasonOf(err) == api.ReasonFileNotFound {
+		err = nil
+	}
+	if err := cmp.Or(refusal, err); err != nil {
+		return err
+	}
+	for _, next := range children {
+		if l.items = append(l.items, next.item); next.folder != "" {
+			if err := l.walk(ctx, path.Join(dir, next.folder), depth-1); err != nil {
+				return err
 			}
 		}
-		return nil
 	}
-	return response, walk(top, request.Depth)
+	return nil
+}
+
+func (l *listing) item(ctx context.Context, name string, file *wire.Entry) (json.RawMessage, error) {
+	described, err := l.describe(ctx, name, file)
+	if err != nil {
+		return nil, err
+	}
+	item, err := l.encode(ctx, described)
+	if l.size += cap(item) + itemCost; l.size > maxListing {
+		return nil, api.Errorf(api.ReasonTooLarge, "the listing of %s is larger than %d MiB: list less deeply", l.top, maxListing>>20)
+	}
+	return item, err
 }

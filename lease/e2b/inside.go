@@ -15,6 +15,9 @@ import (
 const (
 	sandboxHeader = "E2b-Sandbox-Id"
 	tokenHeader   = "X-Access-Token"
+	portHeader    = "E2b-Sandbox-Port"
+	// envdPort is the one port that is served.
+	envdPort = "49983"
 	// keepalive is shorter than the 50 seconds that the SDKs ask for.
 	keepalive = 30 * time.Second
 )
@@ -26,6 +29,9 @@ type sandbox struct {
 	// files has root's rights whoever the user is, as the SDKs expect. Whoever names a user may name root.
 	files work.Files
 	user  string
+	reply http.ResponseWriter
+	// charge is for the reply, and body for the request's message.
+	charge, body *work.Charge
 }
 
 type sandboxKey struct{}
@@ -38,6 +44,9 @@ func sandboxOf(ctx context.Context) *sandbox {
 // inside serves the holder of a sandbox's token.
 func (f front) inside(next handler) handler {
 	return func(w http.ResponseWriter, r *http.Request) error {
+		if port := r.Header.Get(portHeader); port != "" && port != envdPort {
+			return unsupported("a sandbox's own ports (use `warmpool forward`)")
+		}
 		ctx, err := f.identify(r, tokenHeader)
 		var live *service.Live
 		if err == nil {
@@ -46,7 +55,9 @@ func (f front) inside(next handler) handler {
 		if err == nil {
 			ctx, release := work.Bind(ctx, live.Context(), f.svc.Key(ctx), w)
 			defer release()
-			s := &sandbox{live: live, space: work.SpaceOf(live)}
+			s := &sandbox{live: live, space: work.SpaceOf(live), reply: w}
+			s.charge = s.space.Charge()
+			defer s.charge.Close()
 			if s.user, _, _ = r.BasicAuth(); r.URL.Path == "/files" {
 				s.user = r.URL.Query().Get("username")
 			}

@@ -13,7 +13,8 @@ import (
 	"github.com/warmpool/warmpool/lease/service"
 )
 
-const defaultPage = 100
+// maxPage bounds a reply, as on E2B. The next token leads to the rest.
+const maxPage = 100
 
 func integer(r *http.Request, name string, otherwise int64) (int64, error) {
 	text := r.URL.Query().Get(name)
@@ -45,10 +46,13 @@ func labelsOf(metadata string) (map[string]string, error) {
 // list shows a tenant's own leases, even to the operator: a script that kills all it lists must not reach others'.
 func (f front) list(w http.ResponseWriter, r *http.Request) error {
 	query := r.URL.Query()
-	limit, limitErr := integer(r, "limit", defaultPage)
+	limit, limitErr := integer(r, "limit", maxPage)
 	labels, err := labelsOf(query.Get("metadata"))
-	if err := cmp.Or(limitErr, err); err != nil {
+	if err := cmp.Or(accept(r, "limit", "metadata", "startedAfter", "state", "template", "order", "nextToken"), limitErr, err); err != nil {
 		return err
+	}
+	if order := query.Get("order"); order != "" && order != "asc" && order != "desc" {
+		return invalid("order: %.40q is neither asc nor desc", order)
 	}
 	var after time.Time
 	if text := query.Get("startedAfter"); text != "" && after.UnmarshalText([]byte(text)) != nil {
@@ -68,7 +72,7 @@ func (f front) list(w http.ResponseWriter, r *http.Request) error {
 	} else {
 		request.PageToken = query.Get("nextToken")
 	}
-	size := int(cmp.Or(limit, defaultPage))
+	size := int(min(cmp.Or(limit, maxPage), maxPage))
 	for more := true; more; more = request.GetPageToken() != "" && (oldestFirst || len(found) <= size) {
 		page, err := f.svc.ListLeases(r.Context(), request)
 		if err != nil {
@@ -78,6 +82,9 @@ func (f front) list(w http.ResponseWriter, r *http.Request) error {
 			if lease.GetId() > newerThan && !lease.GetAcquiredAt().AsTime().Before(after) {
 				found = append(found, infoOf(lease))
 			}
+		}
+		if oldestFirst {
+			found = slices.Delete(found, 0, max(0, len(found)-size-1))
 		}
 		request.PageToken = page.GetNextPageToken()
 	}

@@ -1,8 +1,6 @@
 package e2b
 
 import (
-	"bytes"
-	"encoding/json"
 	"fmt"
 	"net/http"
 	"slices"
@@ -13,26 +11,23 @@ import (
 type network struct {
 	AllowOut, DenyOut []string
 	Internet          *bool `json:"allow_internet_access"`
-	// AllowPublicTraffic changes nothing, since no port is ever public.
-	AllowPublicTraffic bool
-	EgressProxy, Rules map[string]any
-	MaskRequestHost    string
-}
-
-// UnmarshalJSON refuses a field that it does not know, which may be a restriction.
-func (n *network) UnmarshalJSON(text []byte) error {
-	type fields network
-	decoder := json.NewDecoder(bytes.NewReader(text))
-	decoder.DisallowUnknownFields()
-	return decoder.Decode((*fields)(n))
+	// No port is ever published, so these three can only be off.
+	AllowPublicTraffic, ExposeLocalhostPorts bool
+	HTTPSPorts                               []int
+	DNSServers                               []string
+	EgressProxy, Rules                       map[string]any
+	MaskRequestHost                          string
 }
 
 func everything(address string) bool { return address == "0.0.0.0/0" || address == "::/0" }
 
 // policy is nil where the template's is left as it is.
 func (n network) policy() (*api.EgressPolicy, error) {
-	if len(n.EgressProxy)+len(n.Rules)+len(n.MaskRequestHost) > 0 {
-		return nil, unsupported("network.rules, egressProxy or maskRequestHost (a template's egress and secrets do that)")
+	if len(n.EgressProxy)+len(n.Rules)+len(n.MaskRequestHost)+len(n.DNSServers) > 0 {
+		return nil, unsupported("network.rules, egressProxy, dnsServers or maskRequestHost (a template's egress and secrets do that)")
+	}
+	if n.AllowPublicTraffic || n.ExposeLocalhostPorts || len(n.HTTPSPorts) > 0 {
+		return nil, unsupported("network.allowPublicTraffic, exposeLocalhostPorts or httpsPorts (use `warmpool forward`)")
 	}
 	denied := n.Internet != nil && !*n.Internet || slices.ContainsFunc(n.DenyOut, everything)
 	switch {

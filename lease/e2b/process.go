@@ -3,8 +3,10 @@ package e2b
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"math"
 	"strings"
 	"syscall"
 	"time"
@@ -22,13 +24,13 @@ func (f front) processes() handler {
 		"Start":      streamed(f, (*sandbox).start),
 		"Connect":    streamed(f, (*sandbox).attach),
 		"List":       unary(f, (*sandbox).listProcesses),
-		"SendInput":  unary(f, (*sandbox).sendInput),
+		"SendInput":  unary(f, (*sandbox).sendInput, inputOptions),
 		"CloseStdin": unary(f, (*sandbox).closeStdin),
 		"SendSignal": unary(f, (*sandbox).sendSignal),
 		"Update":     unary(f, (*sandbox).resize),
 		"StreamInput": connect.NewClientStreamHandlerSimple(procedure, func(ctx context.Context, stream *connect.ClientStream[inputEvent]) (*empty, error) {
 			return &empty{}, f.rpcError(ctx, sandboxOf(ctx).streamInput(ctx, stream))
-		}, rpcOptions),
+		}, inputOptions),
 	}.serve
 }
 
@@ -52,6 +54,7 @@ type startRequest struct {
 	Process command
 	Pty     *terminal
 	Stdin   *bool
+	Tag     string
 }
 
 type processID struct {
@@ -66,7 +69,10 @@ type processRequest struct {
 	Pty     *terminal
 }
 
-type inputEvent struct{ Start, Data *processRequest }
+type inputEvent struct {
+	Start, Data *processRequest
+	Keepalive   *empty
+}
 
 type processEvent struct {
 	Start     *processID        `json:"start,omitempty"`
@@ -87,11 +93,14 @@ type processResponse struct {
 }
 
 func (s *sandbox) start(ctx context.Context, request *startRequest, send func(*processResponse) error) error {
+	if request.Tag != "" {
+		return unsupported("a command's tag (use its PID)")
+	}
 	asked := request.Process
 	spec, err := work.SpecOf(&api.Command{
 		Args: append([]string{asked.Cmd}, asked.Args...), Env: asked.Envs, User: s.user, Terminal: request.Pty.native(),
 		OpenStdin: request.Stdin == nil || *request.Stdin,
-	}, true)
+	}, false)
 	if err != nil {
 		return err
 	}
@@ -102,13 +111,8 @@ func (s *sandbox) start(ctx context.Context, request *startRequest, send func(*p
 	if deadline, ok := ctx.Deadline(); ok {
 		spec.Timeout = max(time.Until(deadline), time.Millisecond)
 	}
-	spec.Attended = true
-	p, err := s.space.Start(ctx, spec)
+	p, reader, err := s.space.Exec(ctx, spec, new(uint64), "")
 	if err != nil {
-		return err
-	}
-	reader, err := p.Follow(new(uint64), "")
-	if p.LetGo(); err != nil {
 		return err
 	}
 	defer reader.Close()
@@ -127,7 +131,7 @@ func (s *sandbox) attach(ctx context.Context, request *processRequest, send func
 		return err
 	}
 	_, end, _ := p.State()
-	reader, err := p.Follow(&end, "")
+	reader, err := p.Follow(ctx, &end, "")
 	if err != nil {
 		return err
 	}
@@ -192,16 +196,16 @@ type processInfo struct {
 	Config command `json:"config"`
 }
 
-type processList struct {
-	Processes []processInfo `json:"processes,omitempty"`
-}
-
-func (s *sandbox) listProcesses(context.Context, *empty) (*processList, error) {
-	list := &processList{}
+func (s *sandbox) listProcesses(ctx context.Context, _ *empty) (*sent, error) {
+	var items []json.RawMessage
 	for _, p := range s.space.Processes(false) {
-		list.Processes = append(list.Processes, processInfo{processID{p.PID()}, commandOf(p.Spec())})
+		item, err := s.encode(ctx, processInfo{processID{p.PID()}, commandOf(p.Spec())})
+		if err != nil {
+			return nil, err
+		}
+		items = append(items, item)
 	}
-	return list, nil
+	return s.sendArray(`{"processes":`, items, "}"), nil
 }
 
 func commandOf(spec wire.Exec) command {
@@ -238,6 +242,7 @@ func (s *sandbox) streamInput(ctx context.Context, stream *connect.ClientStream[
 				return err
 			}
 		}
+		s.body.Return(math.MaxInt)
 	}
 	return stream.Err()
 }

@@ -2,6 +2,7 @@ package e2b
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"net/http"
 	"time"
@@ -73,6 +74,34 @@ type timeout struct {
 
 func (t timeout) ttl() string { return fmt.Sprintf("%ds", t.Seconds) }
 
+// size is what a request asks of a machine. Zero asks nothing.
+type size struct{ CPUCount, MemoryMB uint64 }
+
+func sizeOf(lease *api.Lease) size {
+	caps := lease.GetContract().GetCaps()
+	return size{uint64(caps.GetCpus()), caps.GetMemoryBytes() >> 20}
+}
+
+// check refuses any size but the one that a template's machines have.
+func (s size) check(template string, has size) error {
+	if cmp.Or(s.CPUCount, has.CPUCount) != has.CPUCount || cmp.Or(s.MemoryMB, has.MemoryMB) != has.MemoryMB {
+		return invalid("template %s has cpuCount %d and memoryMB %d, and a sandbox cannot have another size: leave both out, or use another template",
+			template, has.CPUCount, has.MemoryMB)
+	}
+	return nil
+}
+
+func (f front) checkSize(template string, asked size) error {
+	if asked == (size{}) {
+		return nil
+	}
+	caps, known := f.svc.CapsOf(template)
+	if !known {
+		return invalid("this node has no template %.80q, so it cannot promise a cpuCount or memoryMB: leave both out", template)
+	}
+	return asked.check(template, size{uint64(caps.CPUs), uint64(caps.Memory) >> 20})
+}
+
 func (f front) template(id string) string {
 	if id = cmp.Or(id, baseTemplate); id == baseTemplate && !f.svc.HasTemplate(id) {
 		return api.DefaultTemplate
@@ -83,20 +112,26 @@ func (f front) template(id string) string {
 func (f front) create(w http.ResponseWriter, r *http.Request) error {
 	asked := struct {
 		timeout
-		TemplateID        string
-		Metadata, EnvVars map[string]string
-		Internet          *bool `json:"allow_internet_access"`
-		Network           network
-		AutoPause         bool
-		AutoResume        struct{ Enabled bool }
-		VolumeMounts      []any
-		IAM               map[string]any
+		size
+		TemplateID             string
+		Metadata, EnvVars      map[string]string
+		Internet               *bool `json:"allow_internet_access"`
+		Network                network
+		AutoPause              bool
+		AutoResume             struct{ Enabled bool }
+		VolumeMounts           []any
+		IAM                    map[string]any
+		PausedRetentionSeconds *int64
+		// AutoPauseMemory only qualifies AutoPause. The SDKs send the token whatever
+		// Secure says, and start MCP's gateway themselves, with a command.
+		AutoPauseMemory, Secure bool
+		MCP                     any
 	}{timeout: timeout{defaultTimeout}}
 	if err := decode(w, r, &asked); err != nil {
 		return err
 	}
 	switch {
-	case asked.AutoPause || asked.AutoResume.Enabled:
+	case asked.AutoPause || asked.AutoResume.Enabled || asked.PausedRetentionSeconds != nil:
 		return unsupported(pausing)
 	case len(asked.VolumeMounts) > 0:
 		return unsupported(volumes)
@@ -105,9 +140,11 @@ func (f front) create(w http.ResponseWriter, r *http.Request) error {
 	case asked.TemplateID == interpreterTemplate && !f.svc.HasTemplate(interpreterTemplate):
 		return unsupported(runCode)
 	}
-	asked.Network.Internet = cmp.Or(asked.Internet, asked.Network.Internet)
+	if asked.Internet != nil && !*asked.Internet {
+		asked.Network.Internet = asked.Internet
+	}
 	egress, err := asked.Network.policy()
-	if err != nil {
+	if err := cmp.Or(err, f.checkSize(f.template(asked.TemplateID), asked.size)); err != nil {
 		return err
 	}
 	lease, token, err := f.svc.AcquireWithToken(r.Context(), &api.AcquireRequest{
@@ -116,6 +153,11 @@ func (f front) create(w http.ResponseWriter, r *http.Request) error {
 	})
 	if err != nil {
 		return err
+	}
+	// The machine may be another node's, or from before a reload.
+	if refusal := asked.check(lease.GetContract().GetTemplate(), sizeOf(lease)); refusal != nil {
+		_, err := f.svc.Release(context.WithoutCancel(r.Context()), &api.ReleaseRequest{Lease: lease.GetId()})
+		return cmp.Or(err, refusal)
 	}
 	return reply(w, http.StatusCreated, sessionOf(lease, token))
 }
@@ -140,15 +182,26 @@ func (f front) info(w http.ResponseWriter, r *http.Request) error {
 
 // connect may lengthen the lease, and never shortens it.
 func (f front) connect(w http.ResponseWriter, r *http.Request) error {
-	asked := timeout{defaultTimeout}
+	asked := struct {
+		timeout
+		size
+		// Memory says how to resume, which a running sandbox does not.
+		Memory bool
+	}{timeout: timeout{defaultTimeout}}
 	if err := decode(w, r, &asked); err != nil {
 		return err
 	}
-	issued, err := f.svc.IssueToken(r.Context(), &api.IssueTokenRequest{Lease: r.PathValue("id")})
+	if asked.Seconds < 0 {
+		return invalid("timeout: give the seconds from now, zero or more")
+	}
+	lease, err := f.running(r)
 	if err != nil {
 		return err
 	}
-	lease, err := f.running(r)
+	if err := asked.check(lease.GetContract().GetTemplate(), sizeOf(lease)); err != nil {
+		return err
+	}
+	issued, err := f.svc.IssueToken(r.Context(), &api.IssueTokenRequest{Lease: lease.GetId()})
 	if err == nil && time.Until(lease.GetExpiresAt().AsTime()) < time.Duration(asked.Seconds)*time.Second {
 		_, err = f.svc.Renew(r.Context(), &api.RenewRequest{Lease: lease.GetId(), Ttl: asked.ttl()})
 	}
@@ -193,7 +246,7 @@ func (f front) metrics(w http.ResponseWriter, r *http.Request) error {
 	start, startErr := integer(r, "start", 0)
 	end, endErr := integer(r, "end", began.Unix())
 	space, err := work.Open(ctx, f.svc, lease.GetId())
-	if err := cmp.Or(startErr, endErr, err); err != nil {
+	if err := cmp.Or(accept(r, "start", "end"), startErr, endErr, err); err != nil {
 		return err
 	}
 	// The SDKs round both ends to a second.

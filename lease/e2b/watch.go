@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"encoding/json"
+	"math"
 	"path"
 	"sync"
 	"time"
@@ -13,8 +15,13 @@ import (
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
-// maxPending bounds the changes that wait for a watcher's next poll.
-const maxPending = 4096
+const (
+	// maxPending bounds the changes that wait for a watcher's next poll, and pendingCost is their queue.
+	maxPending  = 4096
+	pendingCost = 24 * maxPending
+	// pollBytes is the size from which a poll leaves further changes to the next.
+	pollBytes = 1 << 20
+)
 
 var eventTypes = map[wire.ChangeKind]string{
 	wire.Created: "EVENT_TYPE_CREATE", wire.Written: "EVENT_TYPE_WRITE", wire.Removed: "EVENT_TYPE_REMOVE",
@@ -28,22 +35,23 @@ type fileEvent struct {
 }
 
 type watchResponse struct {
-	Start      *empty     `json:"start,omitempty"`
-	Keepalive  *empty     `json:"keepalive,omitempty"`
-	Filesystem *fileEvent `json:"filesystem,omitempty"`
+	Start      *empty          `json:"start,omitempty"`
+	Keepalive  *empty          `json:"keepalive,omitempty"`
+	Filesystem json.RawMessage `json:"filesystem,omitempty"`
 
-	WatcherID string       `json:"watcherId,omitempty"`
-	Events    []*fileEvent `json:"events,omitempty"`
+	WatcherID string `json:"watcherId,omitempty"`
 }
 
 // watcher is a running watch. While changes is full the guest waits, and its watch fails rather than lose one.
 type watcher struct {
-	request *fileRequest
-	dir     string
-	stop    context.CancelFunc
+	includeEntry bool
+	dir          string
+	stop         context.CancelFunc
 	// changes is closed when the watch has ended, with err set.
 	changes chan wire.Change
 	err     error
+	// charge is for changes and their names.
+	charge *work.Charge
 }
 
 // watch returns once no change can be missed. The watch lasts until it is stopped, or the lease ends.
@@ -53,11 +61,19 @@ func (s *sandbox) watch(ctx context.Context, request *fileRequest) (*watcher, er
 		return nil, err
 	}
 	life, stop := context.WithCancel(s.live.Context())
-	w := &watcher{request: request, dir: dir, stop: stop, changes: make(chan wire.Change, maxPending)}
+	charge, files, recursive := s.space.Charge(), s.files, request.Recursive
+	context.AfterFunc(life, charge.Close)
+	if err := charge.Add(ctx, pendingCost); err != nil {
+		stop()
+		return nil, err
+	}
+	w := &watcher{includeEntry: request.IncludeEntry, dir: dir, stop: stop, changes: make(chan wire.Change, maxPending), charge: charge}
 	go func() {
 		defer close(w.changes)
-		defer stop()
-		w.err = s.files.Watch(life, dir, request.Recursive, func(change wire.Change) error {
+		w.err = files.Watch(life, dir, recursive, func(change wire.Change) error {
+			if err := charge.Add(life, len(change.Name)); err != nil {
+				return err
+			}
 			select {
 			case w.changes <- change:
 				return nil
@@ -68,6 +84,7 @@ func (s *sandbox) watch(ctx context.Context, request *fileRequest) (*watcher, er
 	}()
 	defer context.AfterFunc(ctx, stop)()
 	if _, watching := <-w.changes; !watching {
+		stop()
 		return nil, w.err
 	}
 	return w, nil
@@ -75,10 +92,10 @@ func (s *sandbox) watch(ctx context.Context, request *fileRequest) (*watcher, er
 
 func (s *sandbox) event(ctx context.Context, w *watcher, change wire.Change) *fileEvent {
 	event := &fileEvent{Name: change.Name, Type: eventTypes[change.Kind]}
-	if w.request.IncludeEntry && change.Kind != wire.Removed && change.Kind != wire.Renamed {
-		if found, err := s.on(ctx, path.Join(w.dir, change.Name), s.files.Stat); err == nil {
-			event.Entry = found.Entry
-		}
+	w.charge.Return(len(change.Name))
+	if w.includeEntry && change.Kind != wire.Removed && change.Kind != wire.Renamed {
+		// The file may be gone again.
+		event.Entry, _ = s.find(ctx, path.Join(w.dir, change.Name), s.files.Stat)
 	}
 	return event
 }
@@ -95,7 +112,11 @@ func (s *sandbox) watchDir(ctx context.Context, request *fileRequest, send func(
 			if !watching {
 				return w.err
 			}
-			err = send(&watchResponse{Filesystem: s.event(ctx, w, change)})
+			var event json.RawMessage
+			if event, err = s.encode(ctx, s.event(ctx, w, change)); err == nil {
+				err = send(&watchResponse{Filesystem: event})
+			}
+			s.charge.Return(math.MaxInt)
 		case <-time.After(keepalive):
 			err = send(&watchResponse{Keepalive: &empty{}})
 		case <-ctx.Done():
@@ -145,27 +166,30 @@ func (s *sandbox) watcher(request *fileRequest) (w *watcher, err error) {
 	return w, nil
 }
 
-func (s *sandbox) watcherEvents(ctx context.Context, request *fileRequest) (*watchResponse, error) {
+func (s *sandbox) watcherEvents(ctx context.Context, request *fileRequest) (*sent, error) {
 	w, err := s.watcher(request)
 	if err != nil {
 		return nil, err
 	}
-	response := &watchResponse{}
-	for len(response.Events) < maxPending {
+	var events []json.RawMessage
+	for size, more := 0, true; more && size < pollBytes && len(events) < maxPending; {
 		select {
 		case change, watching := <-w.changes:
-			if watching {
-				response.Events = append(response.Events, s.event(ctx, w, change))
-				continue
-			}
-			if len(response.Events) == 0 {
-				return response, w.err
+			if more = watching; watching {
+				// A change that has left the queue is sent even if the tenant has no room, as the poll's last.
+				event, err := s.encode(ctx, s.event(ctx, w, change))
+				if event == nil {
+					return nil, err
+				}
+				events, size, more = append(events, event), size+len(event), err == nil
+			} else if len(events) == 0 && w.err != nil {
+				return nil, w.err
 			}
 		default:
+			more = false
 		}
-		break
 	}
-	return response, nil
+	return s.sendArray(`{"events":`, events, "}"), nil
 }
 
 func (s *sandbox) removeWatcher(_ context.Context, request *fileRequest) (*empty, error) {

@@ -2,11 +2,9 @@ package service
 
 import (
 	"context"
-	"maps"
-	"slices"
 
 	"github.com/warmpool/warmpool/lease/api"
-	"github.com/warmpool/warmpool/lease/store"
+	"github.com/warmpool/warmpool/pool/driver"
 )
 
 // TenantOf is the tenant that a context from Identify acts for.
@@ -27,33 +25,20 @@ func (s *Service) AcquireWithToken(ctx context.Context, request *api.AcquireRequ
 	return lease, s.token(lease.GetId(), callerOf(ctx).keyID), nil
 }
 
-// FindToken returns the active lease that has a token which matches, for a
-// request that proves it knows a token without saying which. Both are empty if there is none.
-func (s *Service) FindToken(ctx context.Context, matches func(token string) bool) (lease, token string, err error) {
-	s.mu.Lock()
-	lives := slices.Collect(maps.Values(s.leases))
-	s.mu.Unlock()
-	lease, token = s.matchToken(each(lives, func(l *Live) *api.Lease { return l.current().Lease }), matches)
-	if token != "" || s.config.Cluster == nil {
-		return lease, token, nil
+// CapsOf is the size of a template's machines, if this node has the template.
+func (s *Service) CapsOf(name string) (caps driver.Caps, known bool) {
+	if t := s.config.Templates()[name]; t != nil {
+		return t.Caps, true
 	}
-	for filter := (store.Filter{State: api.StateActive, Limit: maxPage}); ; {
-		leases, err := s.config.Store.List(ctx, filter)
-		if lease, token = s.matchToken(leases, matches); token != "" || len(leases) < maxPage {
-			return lease, token, err
-		}
-		filter.Before = leases[maxPage-1].GetId()
-	}
+	return caps, false
 }
 
-func (s *Service) matchToken(leases []*api.Lease, matches func(token string) bool) (id, token string) {
-	keys := s.config.Tenants.ValidKeys()
-	for _, lease := range leases {
-		for _, keyID := range keys[lease.GetContract().GetTenant()] {
-			if token := s.token(lease.GetId(), keyID); lease.GetState() == api.StateActive && matches(token) {
-				return lease.GetId(), token
-			}
-		}
+// TenantValue is Value for what all the leases of the lease's tenant share. create may run and be discarded.
+func (l *Live) TenantValue(key any, create func() any) any {
+	name := [2]any{l.Tenant(), key}
+	value, ok := l.service.tenantValues.Load(name)
+	if !ok {
+		value, _ = l.service.tenantValues.LoadOrStore(name, create())
 	}
-	return "", ""
+	return value
 }

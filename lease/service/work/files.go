@@ -20,10 +20,14 @@ const MaxWatches = 16
 type Files struct {
 	space *Space
 	guest guest.Files
+	// buffers is what a call holds beside its stream.
+	buffers int
 }
 
 // Files acts as user; the empty name is the template's user.
-func (s *Space) Files(user string) Files { return Files{s, s.lease.Guest().Files(user)} }
+func (s *Space) Files(user string) Files {
+	return Files{space: s, guest: s.lease.Guest().Files(user), buffers: tarBuffer}
+}
 
 // Privileged acts with root's rights, while the user still owns what is made.
 func (f Files) Privileged() Files {
@@ -46,6 +50,11 @@ func (f Files) do(ctx context.Context, call func(context.Context) error, paths .
 	}
 	ctx, leave := f.space.enter(ctx)
 	defer leave()
+	charge := f.space.Charge()
+	defer charge.Close()
+	if err := charge.Add(ctx, streamCost+f.buffers); err != nil {
+		return err
+	}
 	return f.space.explain(call(ctx))
 }
 
@@ -153,6 +162,7 @@ func (f Files) Write(ctx context.Context, path string, mode fs.FileMode, modifie
 }
 
 func (f Files) upload(ctx context.Context, path string, fill func(*guest.Upload) error) error {
+	f.buffers = uploadCost
 	return f.do(ctx, func(ctx context.Context) error {
 		upload, err := f.guest.Write(ctx, path)
 		if err != nil {

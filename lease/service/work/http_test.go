@@ -15,8 +15,6 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
-	"runtime"
-	"runtime/metrics"
 	"strings"
 	"testing"
 	"time"
@@ -239,20 +237,13 @@ func (r *repeated) Read(p []byte) (int, error) {
 func TestAGibibytePassesThroughFlatMemory(t *testing.T) {
 	t.Parallel()
 	const size, allowance = 1 << 30, 48 << 20
-	heap := func() uint64 {
-		// HeapAlloc would also count the garbage made between the collection and the reading.
-		live := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
-		runtime.GC()
-		metrics.Read(live)
-		return live[0].Value.Uint64()
-	}
-	before := heap()
+	before := liveHeap()
 	ctx, stop := context.WithCancel(t.Context())
-	peak := make(chan uint64)
+	peak := make(chan int)
 	go func() {
 		most := before
 		for ; ctx.Err() == nil; time.Sleep(500 * time.Millisecond) {
-			most = max(most, heap())
+			most = max(most, liveHeap())
 		}
 		peak <- most
 	}()

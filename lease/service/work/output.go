@@ -4,20 +4,11 @@ import (
 	"context"
 	"slices"
 	"sort"
-	"sync"
 
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
-// Limits on the output that the host keeps, in bytes of memory.
 const (
-	// MaxReplay is per command. It exceeds what two sockets can have in flight when a connection drops.
-	MaxReplay = 16 << 20
-	// MaxEndedReplay is for all of a lease's ended commands, of which the oldest give way first.
-	MaxEndedReplay = 32 << 20
-	// MaxLeaseReplay is for all its commands; of those that run, the largest gives way first.
-	MaxLeaseReplay = 96 << 20
-
 	// readAhead is how far a command may get in front of its reader.
 	readAhead = 512 << 10
 	// drainAhead is room for all that a dead command can have left in its pipes and in the channel.
@@ -27,16 +18,6 @@ const (
 	// smallBlock is the size from which output goes into pooled chunks.
 	smallBlock = 16 << 10
 )
-
-// store is the retained output of one lease. Its lock guards every output and Reader.
-type store struct {
-	mu      sync.Mutex
-	running []*output
-	// ended holds those with output left, oldest first.
-	ended           []*output
-	cost, endedCost int
-	readers         int
-}
 
 // block is a run of bytes from one of a command's two streams. Only the last grows.
 type block struct {
@@ -57,24 +38,19 @@ func (b *block) cost() int   { return cap(b.data) + blockOverhead }
 type output struct {
 	store  *store
 	blocks []*block
+	// dropped counts the blocks that have left the array under blocks.
+	dropped int
 	// start and end bound what is retained; delivered is the furthest that a reader got.
 	start, end, delivered uint64
 	cost, spent           int
 	readers               []*Reader
 	// hold keeps the place of a reader that is absent.
-	hold  bool
-	ahead int
+	hold bool
+	// dying is set once the command was signalled or timed out.
+	dying bool
 	exit  *Exit
 	// readable and writable wake those who wait, and exist only while someone does.
 	readable, writable chan struct{}
-}
-
-func (s *store) open(hold bool) *output {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	o := &output{store: s, hold: hold, ahead: readAhead}
-	s.running = append(s.running, o)
-	return o
 }
 
 func waitOn(signal *chan struct{}) <-chan struct{} {
@@ -94,7 +70,7 @@ func wake(signal *chan struct{}) {
 // needed is the first offset that must not be dropped.
 func (o *output) needed() uint64 {
 	needed := o.end
-	if o.hold {
+	if o.hold && !o.store.closed {
 		needed = o.delivered
 	}
 	for _, r := range o.readers {
@@ -111,9 +87,13 @@ func (o *output) blockAt(offset uint64) *block {
 	return nil
 }
 
+// full is never so for a command whose readers have caught up, so no other command can stop it.
 func (o *output) full() bool {
-	unread := o.blockAt(o.needed())
-	return unread != nil && o.spent-unread.spentBefore > o.ahead
+	unread, ahead := o.blockAt(o.needed()), readAhead
+	if o.dying {
+		ahead += drainAhead
+	}
+	return unread != nil && (o.store.crowded() || o.spent-unread.spentBefore > ahead)
 }
 
 // write adds output, first waiting while the readers are too far behind.
@@ -121,10 +101,20 @@ func (o *output) write(ctx context.Context, p []byte, stderr bool) error {
 	mu := &o.store.mu
 	mu.Lock()
 	for o.full() {
+		var relieved <-chan struct{}
+		if o.store.crowded() {
+			// Killing a command must free its memory. A reader that comes later is told what it missed.
+			if o.dying && o.hold && len(o.readers) == 0 {
+				o.hold = false
+				break
+			}
+			relieved = waitOn(&o.store.relieved)
+		}
 		writable := waitOn(&o.writable)
 		mu.Unlock()
 		select {
 		case <-writable:
+		case <-relieved:
 		case <-ctx.Done():
 			return context.Cause(ctx)
 		}
@@ -156,7 +146,7 @@ func (o *output) add(p []byte, stderr bool) int {
 	}
 	if last == nil || last.stderr != stderr || room() == 0 || last.pooled == nil && len(p) > room() {
 		last = &block{start: o.end, stderr: stderr, spentBefore: o.spent}
-		if len(p) >= smallBlock {
+		if len(p) >= smallBlock && !o.store.crowded() {
 			last.pooled = wire.Chunk()
 			last.data = last.pooled[:0]
 		}
@@ -177,9 +167,9 @@ func (o *output) spend(cost int) {
 
 func (o *output) charge(cost int) {
 	o.cost += cost
-	o.store.cost += cost
+	o.store.charge(cost)
 	if o.exit != nil {
-		o.store.endedCost += cost
+		o.store.endedKept += cost
 	}
 }
 
@@ -193,34 +183,18 @@ func (o *output) dropOldest() bool {
 	oldest := o.blocks[0]
 	o.blocks[0], o.blocks, o.start = nil, o.blocks[1:], oldest.end()
 	o.charge(-oldest.cost())
+	if o.dropped++; o.dropped > len(o.blocks) {
+		o.blocks, o.dropped = slices.Clone(o.blocks), 0
+	}
+	if len(o.blocks) == 0 && o.exit != nil {
+		i := slices.Index(o.store.ended, o)
+		o.store.ended = slices.Delete(o.store.ended, i, i+1)
+	}
 	// A reader that was replaced may still be sending it, and must not send another lease's bytes.
 	if oldest.pooled != nil && oldest.lent == 0 {
 		wire.ReturnChunk(oldest.pooled)
 	}
 	return true
-}
-
-// trim brings the lease within its limits, as far as readers allow.
-func (s *store) trim() {
-	for i := 0; s.endedCost > MaxEndedReplay && i < len(s.ended); {
-		if o := s.ended[i]; len(o.blocks) == 0 {
-			s.ended = slices.Delete(s.ended, i, i+1)
-		} else if !o.dropOldest() {
-			i++
-		}
-	}
-	for s.cost > MaxLeaseReplay {
-		var largest *output
-		for _, o := range s.running {
-			if o.droppable() && (largest == nil || o.cost > largest.cost) {
-				largest = o
-			}
-		}
-		if largest == nil {
-			return
-		}
-		largest.dropOldest()
-	}
 }
 
 // finish records the command's end.
@@ -232,10 +206,19 @@ func (o *output) finish(exit *Exit) {
 	s.running = slices.DeleteFunc(s.running, func(other *output) bool { return other == o })
 	if len(o.blocks) > 0 {
 		s.ended = append(s.ended, o)
-		s.endedCost += o.cost
+		s.endedKept += o.cost
 	}
 	s.trim()
 	wake(&o.readable)
+}
+
+// forget drops what is left of a command that can no longer be asked for.
+func (o *output) forget() {
+	o.change(func() {
+		for o.dropOldest() {
+			continue
+		}
+	})
 }
 
 // change alters what holds the command back.
@@ -247,4 +230,4 @@ func (o *output) change(apply func()) {
 }
 
 // drain lets a dying command's end through, which would otherwise queue behind unread output.
-func (o *output) drain() { o.change(func() { o.ahead = readAhead + drainAhead }) }
+func (o *output) drain() { o.change(func() { o.dying = true }) }

@@ -4,12 +4,16 @@ import (
 	"bytes"
 	"context"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"pgregory.net/rapid"
 
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
+
+func newStore(t *tenant) *store { return &store{replay: &t.replay, memory: t.newAllowance()} }
 
 func processIn(s *store, hold bool) *Process { return &Process{ID: "p", output: s.open(hold)} }
 
@@ -31,10 +35,10 @@ func fill(t *testing.T, p *Process, size int) {
 
 func TestAReaderThatComesAndGoesGetsEveryByteInOrder(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		p := processIn(&store{}, true)
+		p := processIn(newStore(newTenant()), true)
 		var wrote, read [2]bytes.Buffer
 		var offset uint64
-		reader, _ := p.Follow(&offset, "r")
+		reader, _ := p.Follow(context.Background(), &offset, "r")
 		next := func() Chunk {
 			chunk, err := reader.Next(context.Background(), 0)
 			if err != nil || chunk.Offset != offset {
@@ -57,7 +61,7 @@ func TestAReaderThatComesAndGoesGetsEveryByteInOrder(t *testing.T) {
 				old := reader
 				_, _ = old.Next(context.Background(), 0)
 				var err error
-				if reader, err = p.Follow(&offset, "r"); err != nil {
+				if reader, err = p.Follow(context.Background(), &offset, "r"); err != nil {
 					t.Fatal(err)
 				}
 				if _, err := old.Next(context.Background(), 0); err == nil {
@@ -78,7 +82,7 @@ func TestAReaderThatComesAndGoesGetsEveryByteInOrder(t *testing.T) {
 }
 
 func TestAFloodOfTinyWritesIsHeldBackByItsCost(t *testing.T) {
-	p := processIn(&store{}, true)
+	p := processIn(newStore(newTenant()), true)
 	writes := 0
 	for offer(p, []byte{1}, writes%2 == 0) {
 		writes++
@@ -91,11 +95,12 @@ func TestAFloodOfTinyWritesIsHeldBackByItsCost(t *testing.T) {
 	}
 }
 
-func TestRetainedOutputStaysWithinTheLeasesLimits(t *testing.T) {
-	var s store
+func TestRetainedOutputStaysWithinTheTenantsLimit(t *testing.T) {
+	owner := newTenant()
+	s := newStore(owner)
 	var ended []*Process
-	for range 3 {
-		p := processIn(&s, false)
+	for range 4 {
+		p := processIn(s, false)
 		fill(t, p, MaxReplay+1<<20)
 		if start, end, _ := p.State(); end-start > MaxReplay || end-start < MaxReplay-2*wire.ChunkSize {
 			t.Errorf("%d bytes are retained", end-start)
@@ -103,30 +108,90 @@ func TestRetainedOutputStaysWithinTheLeasesLimits(t *testing.T) {
 		p.output.finish(&Exit{})
 		ended = append(ended, p)
 	}
-	if start, end, _ := ended[0].State(); s.endedCost > MaxEndedReplay || end-start > 2*wire.ChunkSize {
-		t.Errorf("ended commands keep %d bytes, and the oldest %d", s.endedCost, end-start)
-	}
-	if _, err := ended[0].Follow(new(uint64), ""); api.ReasonOf(err) != api.ReasonOutputLost {
+	if _, err := ended[0].Follow(t.Context(), new(uint64), ""); api.ReasonOf(err) != api.ReasonOutputLost {
 		t.Errorf("an offset that is gone gave %v", err)
 	}
 
-	quiet := processIn(&s, false)
+	quiet, modest := processIn(s, false), processIn(newStore(owner), false)
 	offer(quiet, []byte("hello"), false)
+	fill(t, modest, 1<<20)
+	modest.output.finish(&Exit{})
+	stores := []*store{s, modest.output.store}
 	for range 6 {
-		fill(t, processIn(&s, false), MaxReplay)
+		stores = append(stores, newStore(owner))
+		fill(t, processIn(stores[len(stores)-1], false), MaxReplay)
 	}
-	if start, _, _ := quiet.State(); s.cost > MaxLeaseReplay || start != 0 {
-		t.Errorf("the lease keeps %d bytes, and a quiet command lost %d", s.cost, start)
+	kept := 0
+	for _, s := range stores {
+		kept += s.kept - LeaseReplay
+	}
+	quietStart, _, _ := quiet.State()
+	if start, _, _ := modest.State(); kept > TenantReplay || quietStart != 0 || start != 0 {
+		t.Errorf("the tenant keeps %d bytes; a quiet command lost %d, and a modest lease %d", kept, quietStart, start)
+	}
+	for _, s := range stores {
+		s.close()
+	}
+	if owner.replay.cost != 0 || len(owner.replay.over) != 0 {
+		t.Errorf("leases that have ended still cost %d", owner.replay.cost)
 	}
 }
 
+func TestUnreadOutputPausesItsCommandsAndNoOther(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		owner, frame := newTenant(), make([]byte, 32<<10)
+		s := newStore(owner)
+		var held []*Process
+		for range 4 * TenantReplay / readAhead {
+			p := processIn(s, true)
+			for held = append(held, p); offer(p, frame, false); {
+				continue
+			}
+		}
+		if s.kept > TenantReplay+LeaseReplay+len(held)*(len(frame)+2*blockOverhead) {
+			t.Errorf("%d MiB wait to be read", s.kept>>20)
+		}
+
+		followed := processIn(s, true)
+		reader, _ := followed.Follow(t.Context(), nil, "")
+		go func() {
+			for range 100 {
+				_ = followed.output.write(t.Context(), frame, false)
+			}
+			followed.output.finish(&Exit{})
+		}()
+		read := 0
+		for chunk := (Chunk{}); chunk.Exit == nil; read += len(chunk.Data) {
+			chunk, _ = reader.Next(t.Context(), time.Hour)
+		}
+		if reader.Close(); read != 100*len(frame) {
+			t.Errorf("a command that is being read gave %d bytes", read)
+		}
+
+		resumed := make(chan error, 1)
+		go func() { resumed <- held[len(held)-1].output.write(t.Context(), frame, false) }()
+		if synctest.Wait(); len(resumed) > 0 {
+			t.Error("a command ran on though the tenant has no room")
+		}
+		for _, p := range held[:len(held)/2] {
+			if p.output.drain(); !offer(p, frame, false) {
+				t.Fatal("the end of a killed command waits behind its output")
+			}
+			p.output.finish(&Exit{})
+		}
+		if synctest.Wait(); len(resumed) == 0 {
+			t.Error("a command still waits though the tenant has room")
+		}
+	})
+}
+
 func TestAReplacedReadersBytesAreNotReused(t *testing.T) {
-	p := processIn(&store{}, false)
+	p := processIn(newStore(newTenant()), false)
 	mine := bytes.Repeat([]byte{1}, wire.ChunkSize)
 	offer(p, mine, false)
-	stalled, _ := p.Follow(nil, "r")
+	stalled, _ := p.Follow(context.Background(), nil, "r")
 	chunk, _ := stalled.Next(t.Context(), 0)
-	newer, _ := p.Follow(nil, "r")
+	newer, _ := p.Follow(context.Background(), nil, "r")
 	newer.Close()
 	fill(t, p, 2*MaxReplay)
 	if !bytes.Equal(chunk.Data, mine) {

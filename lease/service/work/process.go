@@ -25,7 +25,9 @@ const (
 	// MaxRunning bounds a lease's commands at once. It leaves half the channel's streams to files and ports.
 	MaxRunning = wire.MaxStreams / 2
 	// MaxEnded is how many ended commands a lease remembers, and so how long a repeated ID starts nothing.
+	// Beyond ownEnded, all the leases of a tenant share that many.
 	MaxEnded = 4096
+	ownEnded = wire.MaxRemembered
 	// keptArgs is how many bytes of its arguments an ended command keeps.
 	keptArgs = 1 << 10
 )
@@ -42,8 +44,6 @@ type Spec struct {
 	Input string
 	// Hold pauses the command while its output goes unread, where otherwise the oldest is dropped.
 	Hold bool
-	// Attended is set where Hold lasts only until the starter reads.
-	Attended bool
 }
 
 // Process is a command of a lease, running or ended.
@@ -56,7 +56,7 @@ type Process struct {
 	fingerprint [sha256.Size]byte
 	// spec is guarded by space.mu.
 	spec wire.Exec
-	// started is closed once guest, stdin and output are set, or else failure.
+	// started is closed once guest and stdin are set, or else failure.
 	started chan struct{}
 	failure error
 	guest   *guest.Process
@@ -66,15 +66,14 @@ type Process struct {
 	// note, if set, explains the command's end better than the guest can.
 	note   string
 	output *output
+	// charge lasts while the command runs.
+	charge *Charge
 	done   chan struct{}
 }
 
 // Start starts a command, or returns the one that has the same ID and Spec. It
 // runs until it or the lease ends, whatever becomes of ctx.
 func (s *Space) Start(ctx context.Context, spec Spec) (*Process, error) {
-	if err := spec.check(); err != nil {
-		return nil, err
-	}
 	p, fresh, err := s.reserve(spec)
 	if err != nil {
 		return nil, err
@@ -85,7 +84,39 @@ func (s *Space) Start(ctx context.Context, spec Spec) (*Process, error) {
 	return p.ready(ctx)
 }
 
+// Exec is Start and Follow. A new command has its Reader before it starts, so
+// that none of its output is missed, and nothing runs if the Reader is refused.
+func (s *Space) Exec(ctx context.Context, spec Spec, offset *uint64, name string) (*Process, *Reader, error) {
+	if err := checkReader(name); err != nil {
+		return nil, nil, err
+	}
+	p, fresh, err := s.reserve(spec)
+	if err == nil && !fresh {
+		p, err = p.ready(ctx)
+	}
+	if err != nil {
+		return nil, nil, err
+	}
+	// Not with ctx, since a repeat from another caller may be waiting for this start.
+	reader, err := p.Follow(s.lease.Context(), offset, name)
+	switch {
+	case !fresh:
+		return p, reader, err
+	case err != nil:
+		p.fail(err)
+		return nil, nil, err
+	}
+	if p.launch(spec); p.failure != nil {
+		reader.Close()
+		return nil, nil, p.failure
+	}
+	return p, reader, nil
+}
+
 func (s *Space) reserve(spec Spec) (p *Process, fresh bool, err error) {
+	if err := spec.check(); err != nil {
+		return nil, false, err
+	}
 	if spec.ID == "" {
 		var id [8]byte
 		_, _ = rand.Read(id[:])
@@ -106,32 +137,32 @@ func (s *Space) reserve(spec Spec) (p *Process, fresh bool, err error) {
 	s.started++
 	p = &Process{
 		ID: spec.ID, StartedAt: time.Now(), space: s, number: s.started, fingerprint: fingerprint, spec: spec.Exec,
-		started: make(chan struct{}), done: make(chan struct{}),
+		started: make(chan struct{}), done: make(chan struct{}), output: s.outputs.open(spec.Hold), charge: s.Charge(),
 	}
 	s.processes[p.ID] = p
 	return p, true, nil
 }
 
 func (p *Process) launch(spec Spec) {
-	defer close(p.started)
 	s, exec := p.space, spec.Exec
+	if err := p.charge.Add(s.lease.Context(), spec.cost()); err != nil {
+		p.fail(err)
+		return
+	}
 	exec.Stdin = exec.Stdin || spec.Input != ""
 	p.label = label{
 		ID: p.ID, Fingerprint: p.fingerprint[:], StartedAt: p.StartedAt, Argv: clip(spec.Argv), User: spec.User, Timeout: spec.Timeout,
-		TTY: spec.TTY, Stdin: spec.Stdin, Hold: spec.Hold && !spec.Attended, Input: int64(len(spec.Input)),
+		TTY: spec.TTY, Stdin: spec.Stdin, Hold: spec.Hold, Input: int64(len(spec.Input)),
 	}
 	exec.Label = p.label.encode()
 	done := s.lease.Busy()
 	var err error
 	if p.guest, err = s.lease.Guest().Exec(s.lease.Context(), exec); err != nil {
 		done()
-		p.failure = s.explain(err)
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		delete(s.processes, p.ID)
+		p.fail(s.explain(err))
 		return
 	}
-	p.output = s.outputs.open(spec.Hold)
+	defer close(p.started)
 	p.openStdin(spec)
 	if p.guest.PID == 0 {
 		p.run(spec.Timeout, done)
@@ -140,11 +171,22 @@ func (p *Process) launch(spec Spec) {
 	}
 }
 
+// fail takes back a command that was reserved, and has not started.
+func (p *Process) fail(err error) {
+	defer close(p.started)
+	p.failure = err
+	p.charge.Close()
+	p.output.finish(&Exit{})
+	p.space.mu.Lock()
+	defer p.space.mu.Unlock()
+	delete(p.space.processes, p.ID)
+}
+
 func (p *Process) ready(ctx context.Context) (*Process, error) {
 	select {
 	case <-p.started:
 	case <-ctx.Done():
-		// A command that did start must be handed out, so that its starter can let go of it.
+		// A command that did start is not reported as refused.
 		if !closed(p.started) {
 			return nil, ctx.Err()
 		}
@@ -183,16 +225,26 @@ func (p *Process) run(timeout time.Duration, done func()) {
 	described := p.space.describe(exit, err, timeout)
 	described.Message = cmp.Or(p.note, described.GetMessage())
 	done()
+	p.charge.Close()
+	p.space.retire(p, described)
+	p.forgetWriters()
+}
 
-	s := p.space
+// retire records a command's end, and forgets the oldest if there is no room to remember one more.
+func (s *Space) retire(p *Process, exit *Exit) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	p.spec.Argv, p.spec.Env, p.spec.Dir = clip(p.spec.Argv), nil, ""
-	if s.ended = append(s.ended, p); len(s.ended) > MaxEnded {
+	switch s.ended = append(s.ended, p); {
+	case len(s.ended) <= ownEnded:
+	case len(s.ended) <= MaxEnded && s.lease.Context().Err() == nil && s.tenant.ended.TryAcquire(1):
+		s.borrowed++
+	default:
+		s.ended[0].output.forget()
 		delete(s.processes, s.ended[0].ID)
 		s.ended[0], s.ended = nil, s.ended[1:]
 	}
-	p.output.finish(described)
+	p.output.finish(exit)
 	close(p.done)
 }
 
@@ -278,9 +330,6 @@ func (p *Process) State() (start, end uint64, exit *Exit) {
 	defer p.output.store.mu.Unlock()
 	return p.output.start, p.output.end, p.output.exit
 }
-
-// LetGo undoes a Spec's Hold: from now on only a Reader holds the command back.
-func (p *Process) LetGo() { p.output.change(func() { p.output.hold = false }) }
 
 // Signal sends a signal to the command's process group; SIGKILL reaches all its descendants.
 func (p *Process) Signal(ctx context.Context, signal syscall.Signal) error {

@@ -8,13 +8,21 @@ import (
 	"github.com/warmpool/warmpool/lease/api"
 )
 
-// MaxReaders bounds the streams of output that one lease has open.
-const MaxReaders = 256
+const (
+	// MaxReaders bounds the streams of output that one lease has open.
+	MaxReaders = 256
+	// smallChunk is what a Reader can always be given, and readerCost covers it with its encoding.
+	smallChunk = 8 << 10
+	readerCost = 32 << 10
+)
 
 // Reader follows a command's output, and holds the command back rather than miss any of it.
 type Reader struct {
 	output *output
 	name   string
+	// charge has extra beside readerCost while a large chunk is out.
+	charge *Charge
+	extra  int
 	// offset is the first byte that the caller may not have passed on yet.
 	offset uint64
 	// lent holds the size bytes that Next last returned.
@@ -37,17 +45,26 @@ type Chunk struct {
 
 // Follow reads output from an offset or, if that is nil, from the oldest byte
 // that is retained. A name replaces an earlier Reader of that name. Close the Reader.
-func (p *Process) Follow(offset *uint64, name string) (*Reader, error) {
+func (p *Process) Follow(ctx context.Context, offset *uint64, name string) (_ *Reader, err error) {
+	if err := checkReader(name); err != nil {
+		return nil, err
+	}
 	o := p.output
+	r := &Reader{output: o, name: name, charge: &Charge{from: o.store.memory}}
+	if err := r.charge.Add(ctx, readerCost); err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			r.charge.Close()
+		}
+	}()
 	o.store.mu.Lock()
 	defer o.store.mu.Unlock()
-	r := &Reader{output: o, name: name, offset: o.start}
-	if offset != nil {
+	if r.offset = o.start; offset != nil {
 		r.offset = *offset
 	}
 	switch {
-	case len(name) > maxName:
-		return nil, api.Errorf(api.ReasonInvalid, "a reader's name has at most %d bytes", maxName)
 	case r.offset < o.start:
 		return nil, api.Errorf(api.ReasonOutputLost, "the output of command %s is retained from offset %d, not %d", p.ID, o.start, r.offset)
 	case r.offset > o.end:
@@ -65,6 +82,13 @@ func (p *Process) Follow(offset *uint64, name string) (*Reader, error) {
 	o.store.readers++
 	o.readers = append(o.readers, r)
 	return r, nil
+}
+
+func checkReader(name string) error {
+	if len(name) > maxName {
+		return api.Errorf(api.ReasonInvalid, "a reader's name has at most %d bytes", maxName)
+	}
+	return nil
 }
 
 // Next takes the last chunk as delivered, and returns the next. If none comes
@@ -101,7 +125,9 @@ func (r *Reader) poll() (Chunk, <-chan struct{}, error) {
 		r.lent.lent--
 		r.offset += uint64(r.size)
 	}
-	o.delivered = max(o.delivered, r.offset)
+	r.charge.Return(r.extra)
+	r.extra, o.delivered = 0, max(o.delivered, r.offset)
+	o.store.trim()
 	if o.writable != nil && !o.full() {
 		wake(&o.writable)
 	}
@@ -109,7 +135,13 @@ func (r *Reader) poll() (Chunk, <-chan struct{}, error) {
 	if r.lent = o.blockAt(r.offset); r.lent != nil {
 		r.lent.lent++
 		chunk.Data, chunk.Stderr = slices.Clip(r.lent.data[r.offset-r.lent.start:]), r.lent.stderr
-		r.size, chunk.More = len(chunk.Data), r.lent.end() < o.end
+		if size := len(chunk.Data); size > smallChunk && r.charge.Try(2*size) {
+			r.extra = 2 * size
+		} else {
+			chunk.Data = slices.Clip(chunk.Data[:min(size, smallChunk)])
+		}
+		r.size = len(chunk.Data)
+		chunk.More = r.offset+uint64(r.size) < o.end
 	}
 	if !chunk.More {
 		chunk.Exit = o.exit
@@ -122,6 +154,7 @@ func (r *Reader) poll() (Chunk, <-chan struct{}, error) {
 
 // Close stops holding the command back. Call it once.
 func (r *Reader) Close() {
+	defer r.charge.Close()
 	o := r.output
 	o.change(func() {
 		if r.lent != nil {

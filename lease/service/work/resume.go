@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"maps"
+	"strings"
 	"syscall"
 	"time"
 
@@ -46,7 +47,7 @@ func (p *Process) announce(ctx context.Context, writer string) error {
 	// Not cut short with ctx, which would leave it open which label the guest has.
 	err := p.control(context.WithoutCancel(ctx), func(ctx context.Context) error { return p.guest.Relabel(ctx, next.encode()) })
 	if err == nil {
-		p.label.Writer = writer
+		p.label.Writer = strings.Clone(writer)
 	}
 	return err
 }
@@ -69,9 +70,10 @@ func (s *Space) resume(number int) {
 	}
 	var l label
 	err = json.Unmarshal(state.Label, &l)
+	l.Argv = clip(l.Argv)
 	p := &Process{
 		ID: l.ID, StartedAt: l.StartedAt, space: s, guest: resumed, label: l, started: make(chan struct{}), done: make(chan struct{}),
-		spec: wire.Exec{Argv: l.Argv, User: l.User, TTY: l.TTY, Stdin: l.Stdin, Timeout: l.Timeout},
+		spec: wire.Exec{Argv: l.Argv, User: l.User, TTY: l.TTY, Stdin: l.Stdin, Timeout: l.Timeout}, charge: s.Charge(),
 	}
 	copy(p.fingerprint[:], l.Fingerprint)
 	if errors.Join(err, Spec{Exec: p.spec, ID: l.ID}.check()) != nil || l.ID == "" || !s.enrol(p) {
@@ -79,6 +81,8 @@ func (s *Space) resume(number int) {
 		return
 	}
 	defer close(p.started)
+	// It runs already, so it is taken over even if the tenant has no room.
+	p.charge.Try(commandCost)
 	p.output = s.outputs.open(false)
 	p.output.change(func() {
 		start := uint64(state.Start)
@@ -114,6 +118,7 @@ func (p *Process) resumeStdin(state wire.Command) {
 		latest -= min(earlier, latest)
 	}
 	p.stdin.written[l.Writer] += latest
+	l.Written = nil
 	switch {
 	case state.Ended || state.InputClosed:
 	case state.Input < l.Input:

@@ -9,7 +9,10 @@ import (
 	"github.com/warmpool/warmpool/lease/service"
 )
 
-type spaceKey struct{}
+type (
+	spaceKey  struct{}
+	tenantKey struct{}
+)
 
 // Open returns the Space of a lease that the caller in ctx may use.
 func Open(ctx context.Context, svc *service.Service, lease string) (*Space, error) {
@@ -22,7 +25,8 @@ func Open(ctx context.Context, svc *service.Service, lease string) (*Space, erro
 
 // SpaceOf returns a lease's one Space.
 func SpaceOf(live *service.Live) *Space {
-	space, _ := live.Value(spaceKey{}, func() any { return NewSpace(live) }).(*Space)
+	t, _ := live.TenantValue(tenantKey{}, func() any { return newTenant() }).(*tenant)
+	space, _ := live.Value(spaceKey{}, func() any { return newSpace(live, t) }).(*Space)
 	return space
 }
 
@@ -51,7 +55,9 @@ func Register(mux *http.ServeMux, svc *service.Service) {
 func (s server) open(ctx context.Context, lease string) (*Space, error) {
 	space, err := Open(ctx, s.svc, lease)
 	if err == nil {
-		replyOf(ctx).endWith(space.lease.Context(), s.svc.Key(ctx))
+		reply := replyOf(ctx)
+		reply.charge = space.Charge()
+		reply.endWith(space.lease.Context(), s.svc.Key(ctx))
 	}
 	return space, err
 }
@@ -64,7 +70,11 @@ const lastWords = 10 * time.Second
 type reply struct {
 	http.ResponseWriter
 	// later puts off the flush that Connect does after every message, so that a short command's whole reply is one write.
-	later  bool
+	later bool
+	// skip is how many of Connect's next bytes to leave out.
+	skip int
+	// charge is set with the lease, and lasts until the reply has been written.
+	charge *Charge
 	cancel context.CancelCauseFunc
 	// release undoes endWith.
 	release func()
@@ -77,7 +87,11 @@ func withReply(next http.Handler) http.Handler {
 		ctx, cancel := context.WithCancelCause(r.Context())
 		defer cancel(nil)
 		reply := &reply{ResponseWriter: w, cancel: cancel, release: func() {}}
-		defer func() { reply.release() }()
+		defer func() {
+			if reply.release(); reply.charge != nil {
+				reply.charge.Close()
+			}
+		}()
 		next.ServeHTTP(reply, r.WithContext(context.WithValue(ctx, replyKey{}, reply)))
 	})
 }
@@ -134,6 +148,13 @@ func after(ctx context.Context, f func()) (release func()) {
 			<-ran
 		}
 	}
+}
+
+func (r *reply) Write(p []byte) (int, error) {
+	skipped := min(r.skip, len(p))
+	r.skip -= skipped
+	n, err := r.ResponseWriter.Write(p[skipped:])
+	return skipped + n, err
 }
 
 func (r *reply) Flush() {

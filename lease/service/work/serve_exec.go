@@ -1,11 +1,8 @@
 package work
 
 import (
-	"cmp"
 	"context"
-	"strings"
 	"time"
-	"unicode/utf8"
 
 	"connectrpc.com/connect"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -14,23 +11,23 @@ import (
 )
 
 const (
-	defaultRunOutput = 1 << 20
 	// keepAlive is the longest that a stream stays silent, well within a proxy's patience.
 	keepAlive = 20 * time.Second
 	// linger is how long a stream's first event waits for a short command to end.
 	linger = 5 * time.Millisecond
 )
 
-func (s server) start(ctx context.Context, lease string, command *api.Command, hold bool) (*Process, error) {
+// prepare does all that can refuse a command before it starts.
+func (s server) prepare(ctx context.Context, lease string, command *api.Command, hold bool) (*Space, Spec, error) {
 	spec, err := SpecOf(command, hold)
 	if err != nil {
-		return nil, err
+		return nil, spec, err
 	}
 	space, err := s.open(ctx, lease)
 	if err != nil {
-		return nil, err
+		return nil, spec, err
 	}
-	return space.Start(ctx, spec)
+	return space, spec, replyOf(ctx).charge.Add(ctx, ReplyCost(spec.Argv))
 }
 
 // processRequest is any request that names a command.
@@ -56,44 +53,12 @@ func describeProcess(p *Process) *api.Process {
 	}
 }
 
-func (s server) Run(ctx context.Context, request *api.RunRequest) (*api.RunResponse, error) {
-	spec, err := SpecOf(request.GetCommand(), false)
-	if err != nil {
-		return nil, err
-	}
-	if request.GetMaxOutputBytes() > api.MaxRunOutput {
-		return nil, api.Errorf(api.ReasonTooLarge, "max_output_bytes is at most %d; stream longer output", api.MaxRunOutput)
-	}
-	space, err := s.open(ctx, request.GetLease())
-	if err != nil {
-		return nil, err
-	}
-	result, err := space.Run(ctx, spec, int(cmp.Or(request.GetMaxOutputBytes(), defaultRunOutput)))
-	if err != nil {
-		return nil, err
-	}
-	response := &api.RunResponse{Id: result.ID, Exit: result.Exit, Truncated: result.Truncated}
-	response.Stdout, response.StdoutBytes = asText(result.Stdout)
-	response.Stderr, response.StderrBytes = asText(result.Stderr)
-	return response, nil
-}
-
-// asText returns the bytes too when the text is not exact.
-func asText(output []byte) (string, []byte) {
-	if utf8.Valid(output) {
-		return string(output), nil
-	}
-	return validText(string(output)), output
-}
-
-func validText(text string) string { return strings.ToValidUTF8(text, "\uFFFD") }
-
 func (s server) Exec(ctx context.Context, request *api.ExecRequest, stream *connect.ServerStream[api.ExecResponse]) error {
-	p, err := s.start(ctx, request.GetLease(), request.GetCommand(), true)
+	space, spec, err := s.prepare(ctx, request.GetLease(), request.GetCommand(), true)
 	if err != nil {
 		return err
 	}
-	reader, err := p.Follow(new(uint64), request.GetReader())
+	p, reader, err := space.Exec(ctx, spec, new(uint64), request.GetReader())
 	if err != nil {
 		return err
 	}
@@ -113,7 +78,10 @@ func (s server) Attach(ctx context.Context, request *api.AttachRequest, stream *
 	if err != nil {
 		return err
 	}
-	reader, err := p.Follow(request.Offset, request.GetReader())
+	if err := replyOf(ctx).charge.Add(ctx, ReplyCost(p.Spec().Argv)); err != nil {
+		return err
+	}
+	reader, err := p.Follow(ctx, request.Offset, request.GetReader())
 	if err != nil {
 		return err
 	}
@@ -143,7 +111,11 @@ func relay(ctx context.Context, p *Process, reader *Reader, send func(*api.Event
 }
 
 func (s server) Start(ctx context.Context, request *api.StartRequest) (*api.StartResponse, error) {
-	p, err := s.start(ctx, request.GetLease(), request.GetCommand(), request.GetHoldOutput())
+	space, spec, err := s.prepare(ctx, request.GetLease(), request.GetCommand(), request.GetHoldOutput())
+	if err != nil {
+		return nil, err
+	}
+	p, err := space.Start(ctx, spec)
 	if err != nil {
 		return nil, err
 	}
@@ -203,7 +175,11 @@ func (s server) ListProcesses(ctx context.Context, request *api.ListProcessesReq
 	}
 	response := &api.ListProcessesResponse{}
 	for _, p := range space.Processes(request.GetAll()) {
-		response.Processes = append(response.Processes, describeProcess(p))
+		described := describeProcess(p)
+		if err := replyOf(ctx).charge.Add(ctx, ReplyCost(described.GetArgs(), []string{described.GetUser(), described.GetExit().GetMessage()})); err != nil {
+			return nil, err
+		}
+		response.Processes = append(response.Processes, described)
 	}
 	return response, nil
 }

@@ -1,6 +1,7 @@
 package work
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io/fs"
@@ -9,6 +10,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/pool/guest"
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
@@ -44,10 +46,22 @@ func describeFile(entry *wire.Entry) *api.File {
 		kind = api.TypeOther
 	}
 	return &api.File{
-		Name: validText(entry.Name), Type: kind, SizeBytes: uint64(entry.Size), Mode: fmt.Sprintf("%04o", wire.UnixMode(entry.Mode)),
+		Name: pathText(entry.Name), Type: kind, SizeBytes: uint64(entry.Size), Mode: fmt.Sprintf("%04o", wire.UnixMode(entry.Mode)),
 		ModifiedAt: timestamppb.New(time.Unix(0, entry.ModTime)),
-		Owner:      validText(entry.Owner), Group: validText(entry.Group), Link: validText(entry.Link),
+		Owner:      pathText(entry.Owner), Group: pathText(entry.Group), Link: pathText(entry.Link),
 	}
+}
+
+// replyWith describes one file. Its call has taken effect, and has just given back more than this takes, so nothing is refused.
+func replyWith(ctx context.Context, entry *wire.Entry) *api.File {
+	file := describeFile(entry)
+	replyOf(ctx).charge.Try(ReplyCost([]string{file.GetName(), file.GetLink(), file.GetOwner(), file.GetGroup()}))
+	return file
+}
+
+// pathText cuts what no real file has, which keeps the reply about one file small whatever the guest says.
+func pathText(text string) string {
+	return validText(text[:min(len(text), 2*guest.MaxPathLength)])
 }
 
 func (s server) StatFile(ctx context.Context, request *api.StatFileRequest) (*api.StatFileResponse, error) {
@@ -56,7 +70,7 @@ func (s server) StatFile(ctx context.Context, request *api.StatFileRequest) (*ap
 		return nil, err
 	}
 	entry, err := files.Stat(ctx, request.GetPath())
-	return &api.StatFileResponse{File: describeFile(entry)}, err
+	return &api.StatFileResponse{File: replyWith(ctx, entry)}, err
 }
 
 func (s server) ListFiles(ctx context.Context, request *api.ListFilesRequest) (*api.ListFilesResponse, error) {
@@ -65,16 +79,25 @@ func (s server) ListFiles(ctx context.Context, request *api.ListFilesRequest) (*
 		return nil, err
 	}
 	response, room, after := &api.ListFilesResponse{}, pageBytes, string(request.GetPageToken())
-	return response, files.List(ctx, request.GetPath(), func(entry *wire.Entry) bool {
+	var refusal error
+	err = files.List(ctx, request.GetPath(), func(entry *wire.Entry) bool {
 		if entry.Name <= after {
 			return true
 		}
-		response.Files = append(response.Files, describeFile(entry))
+		if refusal = replyOf(ctx).charge.Add(ctx, ReplyCost([]string{entry.Name, entry.Link, entry.Owner, entry.Group})); refusal != nil {
+			// A short page lets the listing go on.
+			if len(response.GetFiles()) > 0 {
+				response.NextPageToken, refusal = []byte(after), nil
+			}
+			return false
+		}
+		response.Files, after = append(response.Files, describeFile(entry)), entry.Name
 		if room -= entryBytes + len(entry.Name) + len(entry.Link) + len(entry.Owner) + len(entry.Group); room < 0 {
 			response.NextPageToken = []byte(entry.Name)
 		}
 		return room >= 0
 	})
+	return response, cmp.Or(err, refusal)
 }
 
 func (s server) MakeDir(ctx context.Context, request *api.MakeDirRequest) (*api.MakeDirResponse, error) {
@@ -83,7 +106,7 @@ func (s server) MakeDir(ctx context.Context, request *api.MakeDirRequest) (*api.
 		return nil, err
 	}
 	entry, err := files.Mkdir(ctx, request.GetPath())
-	return &api.MakeDirResponse{File: describeFile(entry)}, err
+	return &api.MakeDirResponse{File: replyWith(ctx, entry)}, err
 }
 
 func (s server) MoveFile(ctx context.Context, request *api.MoveFileRequest) (*api.MoveFileResponse, error) {
@@ -92,7 +115,7 @@ func (s server) MoveFile(ctx context.Context, request *api.MoveFileRequest) (*ap
 		return nil, err
 	}
 	entry, err := files.Move(ctx, request.GetPath(), request.GetTo())
-	return &api.MoveFileResponse{File: describeFile(entry)}, err
+	return &api.MoveFileResponse{File: replyWith(ctx, entry)}, err
 }
 
 func (s server) RemoveFile(ctx context.Context, request *api.RemoveFileRequest) (*api.RemoveFileResponse, error) {

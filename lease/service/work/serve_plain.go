@@ -160,7 +160,7 @@ func getOutput(x *exchange) error {
 	if only != "" && only != "stdout" && only != "stderr" {
 		return api.Errorf(api.ReasonInvalid, "the stream is %.80q: name stdout or stderr, or leave it out for both", only)
 	}
-	reader, err := p.Follow(offset, x.query.Get("reader"))
+	reader, err := p.Follow(x.Context(), offset, x.query.Get("reader"))
 	if err != nil {
 		return err
 	}
@@ -202,6 +202,9 @@ func putStdin(x *exchange) error {
 		if closes, err = strconv.ParseBool(text); err != nil {
 			return api.Errorf(api.ReasonInvalid, "close is %.80q, and must be true or false", text)
 		}
+	}
+	if err := replyOf(x.Context()).charge.Add(x.Context(), wire.ChunkSize); err != nil {
+		return err
 	}
 	buffer := wire.Chunk()
 	defer wire.ReturnChunk(buffer)

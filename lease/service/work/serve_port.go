@@ -14,6 +14,9 @@ import (
 
 const switched = "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: " + api.PortProtocol + "\r\n\r\n"
 
+// smallRead is a connection's buffer until it carries bulk data, so that many can be idle.
+const smallRead = 8 << 10
+
 // connectPort turns the caller's connection into one to a port of the lease.
 func connectPort(x *exchange) error {
 	port, err := strconv.ParseUint(x.PathValue("port"), 10, 16)
@@ -23,7 +26,8 @@ func connectPort(x *exchange) error {
 	if x.ProtoMajor != 1 || !strings.EqualFold(x.Header.Get("Upgrade"), api.PortProtocol) {
 		return api.Errorf(api.ReasonInvalid, "a port is reached over HTTP/1.1 with `Upgrade: %s`; `warmpool forward` does that", api.PortProtocol)
 	}
-	stream, err := x.space.Dial(x.Context(), uint16(port))
+	charge := replyOf(x.Context()).charge
+	stream, err := x.space.Dial(x.Context(), uint16(port), charge)
 	if err != nil {
 		return err
 	}
@@ -35,20 +39,18 @@ func connectPort(x *exchange) error {
 	defer context.AfterFunc(x.space.lease.Context(), func() { Reset(conn) })()
 	defer conn.Close()
 	if _, err := io.WriteString(conn, switched); err == nil {
-		join(conn, io.MultiReader(io.LimitReader(buffered, int64(buffered.Reader.Buffered())), conn), stream)
+		join(conn, io.MultiReader(io.LimitReader(buffered, int64(buffered.Reader.Buffered())), conn), stream, charge)
 	}
 	return nil
 }
 
 // join copies both ways, passing half-closes on, until both have ended or either breaks.
-func join(conn net.Conn, inbound io.Reader, stream *wire.Stream) {
+func join(conn net.Conn, inbound io.Reader, stream *wire.Stream, charge *Charge) {
 	sent := make(chan struct{})
 	go func() {
 		defer close(sent)
-		buffer := wire.Chunk()
-		defer wire.ReturnChunk(buffer)
-		for {
-			n, err := inbound.Read(buffer[:])
+		for buffer := make([]byte, smallRead); ; {
+			n, err := inbound.Read(buffer)
 			if _, refused := stream.Write(buffer[:n]); refused != nil {
 				return // What the guest sent before it closed is still to be delivered.
 			}
@@ -58,6 +60,9 @@ func join(conn net.Conn, inbound io.Reader, stream *wire.Stream) {
 			} else if err != nil {
 				_ = stream.Close()
 				return
+			}
+			if n == smallRead && len(buffer) == smallRead && charge.Try(wire.ChunkSize) {
+				buffer = make([]byte, wire.ChunkSize)
 			}
 		}
 	}()

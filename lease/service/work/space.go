@@ -28,23 +28,38 @@ type Lease interface {
 
 // Space is the work of one lease. It is safe for concurrent use.
 type Space struct {
-	lease Lease
+	lease  Lease
+	tenant *tenant
+	memory allowance
 	// outputs has its own lock, which may be taken under mu.
 	outputs store
-	// buffered is what Runs in progress have collected.
-	buffered atomic.Int64
-	watches  atomic.Int64
+	watches atomic.Int64
 
 	mu        sync.Mutex
 	processes map[string]*Process
 	started   uint64
 	// ended lists the processes that have, oldest first.
 	ended []*Process
+	// borrowed is how many of those count against the tenant.
+	borrowed int64
 }
 
-// NewSpace makes a lease's one Space.
-func NewSpace(lease Lease) *Space {
-	return &Space{lease: lease, processes: map[string]*Process{}}
+// newSpace makes a lease's one Space.
+func newSpace(lease Lease, t *tenant) *Space {
+	s := &Space{lease: lease, tenant: t, memory: t.newAllowance(), processes: map[string]*Process{}}
+	s.outputs = store{replay: &t.replay, memory: s.memory}
+	lease.Guest().Charge(lease.Context(), &t.frames)
+	context.AfterFunc(lease.Context(), s.close)
+	return s
+}
+
+// close gives the tenant back what outlasts calls and commands.
+func (s *Space) close() {
+	s.outputs.close()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.tenant.ended.Release(s.borrowed)
+	s.borrowed = 0
 }
 
 // enter begins an activity, whose context ends with the caller's or with the
@@ -94,6 +109,8 @@ func (s *Space) explain(err error) error {
 		return api.Errorf(api.ReasonLeaseEnded, "the lease has ended: its guest no longer answers")
 	case errors.Is(err, wire.ErrBusy):
 		return api.Errorf(api.ReasonLeaseBusy, "%v", wire.ErrBusy)
+	case errors.Is(err, wire.ErrBacklog):
+		return api.Errorf(api.ReasonLeaseBusy, "%v", wire.ErrBacklog)
 	case errors.Is(err, wire.ErrTooLarge), errors.Is(err, guest.ErrTooManyEntries):
 		return api.Errorf(api.ReasonTooLarge, "%v", err)
 	case errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
@@ -112,10 +129,13 @@ func (s *Space) Usage(ctx context.Context) (*wire.Usage, error) {
 }
 
 // Dial connects to a port of the lease's localhost. The context bounds only the
-// connecting: the connection counts as activity until it or the lease ends.
-func (s *Space) Dial(ctx context.Context, port uint16) (*wire.Stream, error) {
+// connecting: the connection counts as activity until it or the lease ends. Close it before charge.
+func (s *Space) Dial(ctx context.Context, port uint16, charge *Charge) (*wire.Stream, error) {
 	ctx, leave := s.enter(ctx)
 	defer leave()
+	if err := charge.Add(ctx, streamCost+smallRead); err != nil {
+		return nil, err
+	}
 	stream, err := s.lease.Guest().DialPort(ctx, port)
 	if errors.Is(err, syscall.ECONNREFUSED) {
 		return nil, api.Errorf(api.ReasonPortClosed, "nothing listens on port %d in the lease", port)

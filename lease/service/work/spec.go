@@ -47,6 +47,15 @@ func (s Spec) check() error {
 	return nil
 }
 
+// cost is the memory that the command holds while it runs, but for its output.
+func (s Spec) cost() int {
+	cost := commandCost + len(s.Dir) + 2*len(s.Input)
+	for _, word := range slices.Concat(s.Argv, s.Env) {
+		cost += wordCost + len(word)
+	}
+	return cost
+}
+
 // SpecOf reads a command as the API spells it.
 func SpecOf(c *api.Command, hold bool) (spec Spec, err error) {
 	spec = Spec{

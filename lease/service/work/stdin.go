@@ -2,12 +2,17 @@ package work
 
 import (
 	"context"
+	"strings"
 
 	"github.com/warmpool/warmpool/lease/api"
 )
 
-// maxWriters bounds the names under which one command's input is counted.
-const maxWriters = 1024
+const (
+	// maxWriters bounds the names under which one command's input is counted.
+	maxWriters = 1024
+	// keptWriters is the most whose counts outlast the command, for a repeat of the last write.
+	keptWriters = 4
+)
 
 // stdin is the state of a command's standard input.
 type stdin struct {
@@ -15,6 +20,8 @@ type stdin struct {
 	turn    chan struct{}
 	open    bool
 	written map[string]uint64
+	// forgotten is set once written has been dropped.
+	forgotten bool
 }
 
 // Input is a piece of standard input.
@@ -44,6 +51,16 @@ func (p *Process) openStdin(spec Spec) {
 	}()
 }
 
+// forgetWriters is for a command that has ended, where no write waits any more.
+func (p *Process) forgetWriters() {
+	in := &p.stdin
+	in.turn <- struct{}{}
+	defer func() { <-in.turn }()
+	if len(in.written) > keptWriters {
+		in.written, in.forgotten = nil, true
+	}
+}
+
 // WriteStdin returns when the guest has taken the input, which waits while the command is not reading.
 func (p *Process) WriteStdin(ctx context.Context, input Input) error {
 	in := &p.stdin
@@ -52,6 +69,9 @@ func (p *Process) WriteStdin(ctx context.Context, input Input) error {
 		defer func() { <-in.turn }()
 	case <-ctx.Done():
 		return ctx.Err()
+	}
+	if in.forgotten {
+		return p.errEnded()
 	}
 	written, known := in.written[input.Writer]
 	if len(input.Writer) > maxName || !known && len(in.written) == maxWriters {
@@ -72,6 +92,11 @@ func (p *Process) WriteStdin(ctx context.Context, input Input) error {
 	case !in.open:
 		return api.Errorf(api.ReasonStdinClosed, "the standard input of command %s is closed", p.ID)
 	}
+	if !known {
+		if err := p.charge.Add(ctx, recordCost); err != nil {
+			return err
+		}
+	}
 	if err := p.announce(ctx, input.Writer); err != nil {
 		return err
 	}
@@ -79,7 +104,8 @@ func (p *Process) WriteStdin(ctx context.Context, input Input) error {
 	if in.written == nil {
 		in.written = map[string]uint64{}
 	}
-	in.written[input.Writer] = written + uint64(n)
+	// A name from a URL would keep all of that.
+	in.written[strings.Clone(input.Writer)] = written + uint64(n)
 	if err == nil && input.Close {
 		in.open, err = false, p.guest.CloseStdin()
 	}
