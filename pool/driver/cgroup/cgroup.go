@@ -3,7 +3,8 @@
 // it is made, so that whoever finds the folder can remove the group.
 //
 // On v1 a group lies under the service's own, whose limits it shares. On v2,
-// where a group with processes can have no children, it lies under
+// where a group with processes can have no children, it lies beside the
+// service's own in a tree that systemd delegated, or else under
 // /sys/fs/cgroup/warmpool.
 package cgroup
 

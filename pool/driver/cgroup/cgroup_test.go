@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"context"
 	"crypto/rand"
+	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -11,15 +12,21 @@ import (
 	"testing"
 
 	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
 )
 
 var small = Limits{CPUs: 1, Memory: 32 << 20, Processes: 16}
 
 func create(t *testing.T) (*Group, string) {
 	t.Helper()
+	return createWith(t, small)
+}
+
+func createWith(t *testing.T, limits Limits) (*Group, string) {
+	t.Helper()
 	dir := filepath.Join(t.TempDir(), "test-"+rand.Text())
 	must(t, os.Mkdir(dir, 0o700))
-	g, err := Create(dir, small)
+	g, err := Create(dir, limits)
 	must(t, err)
 	t.Cleanup(func() { must(t, g.Remove(context.Background())) })
 	return g, dir
@@ -64,6 +71,63 @@ func TestAProcessPastTheMemoryCapIsKilledAndCounted(t *testing.T) {
 	}
 	if kills, err := g.OOMKills(); err != nil || kills == 0 {
 		t.Fatalf("got %d kills, %v", kills, err)
+	}
+}
+
+func TestAStalledGroupWaitsForALoanAndKillsNothing(t *testing.T) {
+	g, _ := create(t)
+	stall, err := g.StallAt(small.Memory)
+	must(t, err)
+	defer func() { must(t, stall.Close()) }()
+	for range 2 {
+		// It touches the pages itself: v1 fails a system call that needs one, and stalls only a fault.
+		cmd := exec.CommandContext(t.Context(), "awk", `BEGIN { s = sprintf("%1000s", ""); for (i = 0; i < 64000; i++) a[i] = s i }`)
+		must(t, g.Start(cmd, nil))
+		must(t, stall.Wait())
+		must(t, stall.Lend(256<<20))
+		must(t, cmd.Wait())
+		if repaid, err := stall.Recall(); !repaid {
+			t.Fatalf("an empty group does not fit under its cap: %v", err)
+		}
+		if got, err := g.Limits(); err != nil || got != small {
+			t.Fatalf("after the loan: %+v, %v", got, err)
+		}
+	}
+}
+
+func TestGroupsLieInsideTheTreeThatSystemdDelegated(t *testing.T) {
+	const serviceDir = "CGROUP_TEST_MACHINE"
+	if dir := os.Getenv(serviceDir); dir != "" {
+		_, err := Create(dir, small)
+		must(t, err)
+		return
+	}
+	// The unit, laid out as systemd does it, with a process that an earlier service left.
+	unit, _ := createWith(t, Limits{CPUs: 1, Memory: 512 << 20, Processes: 256})
+	left := exec.CommandContext(t.Context(), "sleep", "600")
+	must(t, unit.Start(left, nil))
+	service, machines := unit, unit
+	if unit.V2 {
+		service, machines = unit.child(serviceGroup), unit.child("machines")
+		must(t, errors.Join(unix.Setxattr(unit.CPU, "user.delegate", []byte("1"), 0), os.Mkdir(service.CPU, 0o755)))
+	}
+	dir := t.TempDir()
+	defer func() {
+		must(t, errors.Join(RemoveRecorded(t.Context(), dir), machines.Remove(t.Context()), service.Remove(t.Context())))
+		_ = left.Wait()
+	}()
+
+	var output strings.Builder
+	cmd := exec.CommandContext(t.Context(), "/proc/self/exe", "-test.run=^"+t.Name()+"$")
+	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), serviceDir+"="+dir), &output, &output
+	must(t, service.Start(cmd, nil))
+	if err := cmd.Wait(); err != nil {
+		t.Fatalf("%v: %s", err, &output)
+	}
+	g, err := Recorded(dir)
+	must(t, err)
+	if limits, err := g.Limits(); *g != *machines.child("warmpool-" + filepath.Base(dir)) || limits != small {
+		t.Errorf("the unit is %+v, and its machine %+v with %+v: %v", unit, g, limits, err)
 	}
 }
 

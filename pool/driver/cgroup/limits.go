@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io/fs"
 	"strconv"
-	"strings"
 )
 
 // period is the CPU controller's default, in microseconds.
@@ -78,14 +77,6 @@ func (g *Group) OOMKills() (int, error) {
 	if g.V2 {
 		name = "memory.events"
 	}
-	text, err := read(g.Memory, name)
-	if err != nil {
-		return 0, err
-	}
-	for line := range strings.Lines(text) {
-		if count, ok := strings.CutPrefix(line, "oom_kill "); ok {
-			return strconv.Atoi(strings.TrimSpace(count))
-		}
-	}
-	return 0, fmt.Errorf("%s/%s has no oom_kill count", g.Memory, name)
+	kills, err := counters(g.Memory, name, "oom_kill")
+	return int(kills), err
 }
