@@ -45,11 +45,13 @@ type Script struct {
 	steps []Step
 	names []string
 	// pinned keeps what the steps point to, on the heap, where it does not move.
-	pinned  []any
-	masks   [2]uint64
-	pause   *pause
-	nursery *Nursery
-	pid     int
+	pinned    []any
+	masks     [2]uint64
+	pause     *pause
+	session   *session
+	joinGroup *Ref
+	nursery   *Nursery
+	pid       int
 }
 
 // Ref names a step of a script.
@@ -156,10 +158,10 @@ func (s *Script) dropHandlers() {
 // Start runs the script in a child made with the given clone flags, and
 // returns once the child has called exec or ended. On an error it was reaped.
 func (s *Script) Start(flags uintptr) (pid int, err error) {
-	if s.pause != nil {
-		err = s.pause.start(s, flags)
+	if s.joinGroup != nil {
+		err = s.whileFounding(func() error { return s.launch(flags) })
 	} else {
-		s.pid, err = s.detach(flags | unix.CLONE_VFORK)
+		err = s.launch(flags)
 	}
 	if err != nil {
 		return 0, err
@@ -173,12 +175,31 @@ func (s *Script) Start(flags uintptr) (pid int, err error) {
 	return s.pid, nil
 }
 
+func (s *Script) launch(flags uintptr) (err error) {
+	switch {
+	case s.pause != nil:
+		return s.pause.start(s, flags)
+	case s.session != nil:
+		return s.session.start(s, flags)
+	default:
+		s.pid, err = s.detach(flags | unix.CLONE_VFORK)
+		return err
+	}
+}
+
 // Wait reaps the child. Outside a nursery, it holds a thread meanwhile.
 func (s *Script) Wait() unix.WaitStatus {
-	if s.nursery != nil {
-		return s.nursery.wait(s.pid)
+	if s.session != nil {
+		<-s.session.reaped
 	}
-	return Reap(s.pid)
+	return s.reap(s.pid)
+}
+
+func (s *Script) reap(pid int) unix.WaitStatus {
+	if s.nursery != nil {
+		return s.nursery.wait(pid)
+	}
+	return Reap(pid)
 }
 
 // Run is Start and Wait, for a script that does not exec.
