@@ -35,7 +35,7 @@ type Conn struct {
 	handling chan struct{}
 	// oomKills is set where the host, not the guest, enforces the memory cap.
 	oomKills func() (int, error)
-	oomSeen  atomic.Int64
+	oom      wire.OOMBlame
 }
 
 // Options say how to connect.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -27,16 +28,21 @@ type Process struct {
 	number   int
 	unborn   *wire.Exit
 	watchdog *time.Timer
+	// oomKillsBefore is the count when this connection first knew of the command.
+	oomKillsBefore int
+	// killed is set once the host has sent SIGKILL.
+	killed atomic.Bool
 }
 
 // Exec starts a command. Call Wait next. When ctx ends the host stops
 // listening, but the command runs on until it is signalled or the cell stops.
 func (c *Conn) Exec(ctx context.Context, spec wire.Exec) (*Process, error) {
+	oomKills := c.countOOMKills()
 	call, err := c.open(ctx, &spec)
 	if err != nil {
 		return nil, err
 	}
-	p := &Process{conn: c, call: call}
+	p := &Process{conn: c, call: call, oomKillsBefore: oomKills}
 	if spec.Timeout > 0 {
 		p.watchdog = time.AfterFunc(spec.Timeout+timeoutGrace, func() { call.Abort(ErrUnresponsive) })
 	}
@@ -96,13 +102,24 @@ func (p *Process) Wait(stdout, stderr io.Writer) (wire.Exit, error) {
 // explain adds what only the host knows.
 func (p *Process) explain(exit wire.Exit) wire.Exit {
 	exit.Message = wire.Printable(exit.Message)
-	// Any failure counts, since gVisor does not report the host's kill as a signal.
-	if p.conn.oomKills != nil && exit.Code != 0 && exit.Reason <= wire.Signalled {
-		if kills, err := p.conn.oomKills(); err == nil && p.conn.oomSeen.Swap(int64(kills)) < int64(kills) {
-			exit.Reason = wire.OutOfMemory
-		}
+	if !p.killed.Load() && p.oomKillsBefore != unknownCount {
+		p.conn.oom.Explain(&exit, p.oomKillsBefore, p.conn.countOOMKills)
 	}
 	return exit
+}
+
+const unknownCount = -1
+
+// countOOMKills is unknownCount where the guest enforces the memory cap, or the count cannot be read.
+func (c *Conn) countOOMKills() int {
+	if c.oomKills == nil {
+		return unknownCount
+	}
+	kills, err := c.oomKills()
+	if err != nil {
+		return unknownCount
+	}
+	return kills
 }
 
 // Write sends standard input, waiting while the command is not reading.
@@ -114,6 +131,9 @@ func (p *Process) CloseStdin() error { return p.call.CloseWrite() }
 // Signal sends a Linux signal to the command's process group; SIGKILL reaches
 // all its descendants. It fails with syscall.ESRCH once the command has ended.
 func (p *Process) Signal(ctx context.Context, signal syscall.Signal) error {
+	if signal == syscall.SIGKILL {
+		p.killed.Store(true)
+	}
 	return p.conn.tell(ctx, &wire.Signal{Exec: p.number, Signal: int(signal)})
 }
 

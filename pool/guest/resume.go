@@ -40,7 +40,7 @@ func (c *Conn) Resume(ctx context.Context, number int) (*Process, wire.Command, 
 		call.close()
 		return nil, state, err
 	}
-	return &Process{PID: state.PID, conn: c, call: call, number: number}, state, nil
+	return &Process{PID: state.PID, conn: c, call: call, number: number, oomKillsBefore: c.countOOMKills()}, state, nil
 }
 
 // Replay copies the output that a resumed command had already sent, as far as the guest kept it.

@@ -4,6 +4,7 @@ import (
 	"io"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/prometheus/procfs"
@@ -19,32 +20,61 @@ func beside(exceed func(guest)) func(guest) {
 		neighbour.sh("sleep 300 >/dev/null 2>&1 &")
 		exceed(g)
 		neighbour.expect("head -c 1000000 /dev/zero >/tmp/room && pidof sleep | wc -w", "1")
-		if err := g.Guest.Stop(g.ctx()); !g.killedWhole(err) {
-			g.must(err)
-			g.expect("echo fine", "fine")
-		}
+		g.must(g.Guest.Stop(g.ctx()))
+		g.expect("echo fine", "fine")
 	}
 }
 
-// killedWhole reports that a call failed because the host's memory cap took
-// gVisor's kernel, which can need a page before it has freed a dead command's.
-func (g guest) killedWhole(err error) bool {
-	counter, counts := g.Machine.(driver.OOMCounter)
-	if err == nil || !counts || g.Template.Driver.Boundary != driver.BoundaryUserKernel {
-		return false
+// hog grows step by step, since a guest kernel refuses outright one allocation larger than its RAM.
+const hog = `awk 'BEGIN { s = sprintf("%4000000s", ""); for (i = 0; i < 1000; i++) a[i] = s i }'`
+
+func (g guest) expectExit(script string, reason wire.ExitReason, code int) {
+	g.t.Helper()
+	if exit, output := g.run(shell(script)); exit.Reason != reason || exit.Code != code {
+		g.t.Errorf("%s\n%s with status %d, want reason %d and status %d: %s", script, &exit, exit.Code, reason, code, output)
 	}
-	kills, err := counter.OOMKills()
-	return err == nil && kills > 0
 }
 
 var capChecks = []check{
 	{"MemoryCapHolds", beside(func(g guest) {
-		// It grows step by step, since a guest kernel refuses outright one allocation larger than its RAM.
-		hog := wire.Exec{Argv: []string{"awk", `BEGIN { s = sprintf("%4000000s", ""); for (i = 0; i < 1000; i++) a[i] = s i }`}}
-		if exit, err := g.Guest.Run(g.ctx(), hog, io.Discard, io.Discard); exit.Reason != wire.OutOfMemory && !g.killedWhole(err) {
-			g.t.Errorf("the hog %s: %v", &exit, err)
+		g.sh("sleep 300 >/dev/null 2>&1 &")
+		g.expectExit("exec "+hog, wire.OutOfMemory, 137)
+		// One system call that fills twice the cap.
+		for i := 0; i < 3 && !g.Template.Driver.Virtual(); i++ {
+			g.expectExit("dd if=/dev/zero of=/dev/null bs=400M count=1", wire.OutOfMemory, 137)
+		}
+		g.expect("pidof sleep | wc -w", "1")
+		if facts, err := g.Machine.Inspect(g.ctx()); err != nil || facts.Caps.Memory != caps.Memory {
+			g.t.Errorf("the caps are now %+v: %v", facts.Caps, err)
 		}
 	})},
+	{"OnlyTheCommandThatWasKilledRanOutOfMemory", func(g guest) {
+		bystander, err := g.Guest.Exec(g.ctx(), wire.Exec{Argv: []string{"sleep", "300"}})
+		g.must(err)
+		g.expectExit(hog+"; true", wire.Exited, 0)
+		g.expectExit("false", wire.Exited, 1)
+		g.expectExit("kill -KILL $$", wire.Signalled, 137)
+		g.must(bystander.Signal(g.ctx(), syscall.SIGKILL))
+		if exit, err := bystander.Wait(io.Discard, io.Discard); exit.Reason != wire.Signalled {
+			g.t.Errorf("a command that the host killed %s: %v", &exit, err)
+		}
+		g.expectExit(hog+"; false", wire.Exited, 1)
+	}},
+	{"SharedMemoryIsFullBeforeTheCap", func(g guest) {
+		_, output := g.run(shell("dd if=/dev/zero of=/dev/shm/fill bs=1M count=1000"))
+		if !strings.Contains(output, "No space left") {
+			g.t.Errorf("filling /dev/shm gave %q", output)
+		}
+		g.sh("rm /dev/shm/fill")
+		// Files cost memory too. gVisor has no bound on their number.
+		if g.Template.Driver.Boundary != driver.BoundaryUserKernel {
+			const costOfAFile = 2 << 10
+			if files, err := strconv.ParseInt(g.sh("stat -f -c %c /dev/shm"), 10, 64); err != nil || files == 0 || files*costOfAFile > caps.Memory/4 {
+				g.t.Errorf("/dev/shm takes %d files: %v", files, err)
+			}
+		}
+		g.expect(`awk '$3 ~ /tmpfs|ramfs/ && $4 ~ /^rw/ { print $2 }' /proc/mounts | while read at; do test -d $at && echo $at; done; true`, "/dev/shm")
+	}},
 	{"ProcessCapHolds", beside(func(g guest) {
 		exit, output := g.run(shell(`i=0; while test $i -lt 200; do sleep 300 >/dev/null 2>&1 & i=$((i+1)); echo $i; done`))
 		fields := strings.Fields(output)

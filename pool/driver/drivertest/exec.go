@@ -39,6 +39,37 @@ var execChecks = []check{
 			}
 		}
 	}},
+	{"CommandMayStartASessionOfItsOwn", func(g guest) {
+		const script = "sleep 0.1; echo out; exit 3"
+		for _, argv := range [][]string{{"setsid", "sh", "-c", script}, {"sh", "-c", "exec setsid sh -c '" + script + "'"}} {
+			if exit, output := g.run(wire.Exec{Argv: argv}); exit.Code != 3 || output != "out" {
+				g.t.Errorf("%q %s, with output %q", argv, &exit, output)
+			}
+		}
+	}},
+	{"SignalsReachACommandsGroupAndNoOther", func(g guest) {
+		other, err := g.Guest.Exec(g.ctx(), wire.Exec{Argv: []string{"sleep", "300"}})
+		g.must(err)
+		for _, launcher := range []string{"env", "setsid"} {
+			for _, signal := range []syscall.Signal{syscall.SIGTERM, syscall.SIGKILL} {
+				p, err := g.Guest.Exec(g.ctx(), wire.Exec{Argv: []string{launcher, "sh", "-c", "sleep 301 & : >/tmp/grown; wait"}})
+				g.must(err)
+				g.sh("until rm /tmp/grown 2>/dev/null; do sleep 0.02; done")
+				g.must(p.Signal(g.ctx(), signal))
+				if exit, err := p.Wait(io.Discard, io.Discard); exit.Signal != int(signal) {
+					g.t.Fatalf("under %s, after %s: %+v, %v", launcher, signal, exit, err)
+				}
+				g.eventually(func() bool { return g.sh("ps -o args | grep -c 'sleep 30[1]' || true") == "0" })
+			}
+		}
+		if exit, _ := g.run(shell("kill 0")); exit.Signal != int(syscall.SIGTERM) {
+			g.t.Errorf("a command that signalled its own group %s", &exit)
+		}
+		g.must(g.Guest.Stop(g.ctx()))
+		if exit, err := other.Wait(io.Discard, io.Discard); exit.Reason != wire.Stopped {
+			g.t.Errorf("the other command %s: %v", &exit, err)
+		}
+	}},
 	{"BytesPassThroughExactly", func(g guest) {
 		input := noise(5 << 20)
 		p, err := g.Guest.Exec(g.ctx(), wire.Exec{Argv: []string{"sh", "-c", "cat; echo done >/dev/stderr"}, Stdin: true})

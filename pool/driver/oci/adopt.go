@@ -11,12 +11,15 @@ import (
 	"github.com/warmpool/warmpool/pool/driver/process"
 )
 
-// heldChannel is the runtime's descriptor for the host's end of the channel.
-// It passes only the one before it into the sandbox, and holds this for the next service.
-const heldChannel = 4
+// The runtime's descriptors for the host's ends of the channels. It passes only
+// the other ends into the sandbox, and holds these for the next service.
+const (
+	heldChannel    = 4
+	heldOOMChannel = 7
+)
 
 // Adopt implements driver.Driver.
-func (d *Driver) Adopt(ctx context.Context, _ driver.Spec, dir string) (_ driver.Machine, err error) {
+func (d *Driver) Adopt(ctx context.Context, spec driver.Spec, dir string) (_ driver.Machine, err error) {
 	m := &machine{Output: process.Unheard(), runtime: d.runtime, dir: dir}
 	if m.supervisor, err = process.Adopt(dir); err != nil {
 		return nil, err
@@ -27,11 +30,26 @@ func (d *Driver) Adopt(ctx context.Context, _ driver.Spec, dir string) (_ driver
 	if err = errors.Join(channelErr, groupErr, m.openFolders(fmt.Sprintf("/proc/%d/root", m.supervisor.PID()))); err == nil {
 		err = m.findSandbox(ctx)
 	}
+	if err == nil {
+		err = m.resumeOOMKiller(ctx, d, spec.Caps.Memory)
+	}
 	if err != nil {
 		m.closeFiles()
 		return nil, err
 	}
 	return m, nil
+}
+
+// resumeOOMKiller leaves to the host's killer a sandbox that started without ours.
+func (m *machine) resumeOOMKiller(ctx context.Context, d *Driver, limit int64) error {
+	stalls, err := m.group.Stalls()
+	if err != nil || !stalls || m.runtime != GVisor {
+		return err
+	}
+	if m.oomChannel, err = m.supervisor.Borrow(heldOOMChannel); err != nil {
+		return err
+	}
+	return m.startOOMKiller(ctx, d, limit)
 }
 
 // openFolders takes a root that lies in the bundle's mount namespace.
@@ -47,7 +65,7 @@ func (m *machine) closeFiles() {
 	if m.sandbox != nil {
 		_ = m.sandbox.Release()
 	}
-	for _, file := range []*os.File{m.channel, m.bundle, m.lower, m.scratch} {
+	for _, file := range []*os.File{m.channel, m.oomChannel, m.bundle, m.lower, m.scratch} {
 		_ = file.Close()
 	}
 }

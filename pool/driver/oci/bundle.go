@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 
@@ -21,10 +22,12 @@ const (
 	lowerDir   = bundleDir + "/lower"
 	scratchDir = bundleDir + "/scratch"
 	pidFile    = "pid"
+	// stagedBundle is bundleDir between stageHostRoot and enterHostRoot.
+	stagedBundle = "." + bundleDir
 )
 
 // mountBundle runs on the thread that then starts the runtime.
-func (m *machine) mountBundle(i *image, scratch *loop, agentID int) error {
+func (m *machine) mountBundle(i *image, runtime string, scratch *loop, agentID int) error {
 	config, err := i.driver.config(i.spec, agentID)
 	if err != nil {
 		return err
@@ -33,14 +36,20 @@ func (m *machine) mountBundle(i *image, scratch *loop, agentID int) error {
 	if err != nil {
 		return err
 	}
+	agent, err := filepath.Abs(i.spec.Agent)
+	if err != nil {
+		return err
+	}
 	steps := []func() error{
 		func() error { return os.MkdirAll(bundleDir, 0o755) },
 		func() error { return os.NewSyscallError("unshare", unix.Unshare(unix.CLONE_NEWNS)) },
 		func() error { return spawn.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") },
 		freezeCgroups,
-		func() error { return spawn.Mount("bundle", bundleDir, "tmpfs", 0, "mode=755") },
+		func() error { return stageHostRoot(runtime) },
+		func() error { return spawn.Mount("bundle", stagedBundle, "tmpfs", 0, "mode=755") },
 		func() error { return layOut(text) },
-		func() error { return spawn.Mount(i.spec.Agent, bundleDir+"/rootfs/agent", "", unix.MS_BIND, "") },
+		func() error { return spawn.Mount(agent, stagedBundle+"/rootfs/agent", "", unix.MS_BIND, "") },
+		enterHostRoot,
 		func() error { return spawn.Mount(i.root.Name(), lowerDir, "ext4", unix.MS_RDONLY|unix.MS_NODEV, "") },
 		func() error {
 			const options = "nobarrier,noauto_da_alloc,noinit_itable,no_prefetch_block_bitmaps"
@@ -61,9 +70,9 @@ func layOut(config []byte) error {
 	unix.Umask(0o022) // This thread's alone, since the unshare.
 	var errs []error
 	for _, dir := range []string{"lower", "scratch", "rootfs", "rootfs/lower", "rootfs/scratch", "rootfs/run", "rootfs/proc", "rootfs/sys", "rootfs/dev"} {
-		errs = append(errs, os.Mkdir(bundleDir+"/"+dir, 0o755))
+		errs = append(errs, os.Mkdir(stagedBundle+"/"+dir, 0o755))
 	}
-	return errors.Join(append(errs, os.WriteFile(bundleDir+"/rootfs/agent", nil, 0o600), os.WriteFile(bundleDir+"/config.json", config, 0o600))...)
+	return errors.Join(append(errs, os.WriteFile(stagedBundle+"/rootfs/agent", nil, 0o600), os.WriteFile(stagedBundle+"/config.json", config, 0o600))...)
 }
 
 // freezeCgroups makes every hierarchy read-only here, so that a rootless runc

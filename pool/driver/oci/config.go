@@ -1,7 +1,6 @@
 package oci
 
 import (
-	"errors"
 	"slices"
 	"strconv"
 
@@ -27,8 +26,8 @@ var alsoDenied = []string{
 
 func (d *Driver) config(spec driver.Spec, agentID int) (*specs.Spec, error) {
 	// A hard limit cannot be raised from inside a user namespace.
-	var files, core unix.Rlimit
-	if err := errors.Join(unix.Getrlimit(unix.RLIMIT_NOFILE, &files), unix.Getrlimit(unix.RLIMIT_CORE, &core)); err != nil {
+	var files unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files); err != nil {
 		return nil, err
 	}
 	files.Max = min(files.Max, 1<<20)
@@ -37,15 +36,14 @@ func (d *Driver) config(spec driver.Spec, agentID int) (*specs.Spec, error) {
 		Process: &specs.Process{
 			Args: []string{"/agent", "sandbox", string(d.runtime)}, Cwd: "/", NoNewPrivileges: true,
 			// More threads would only wake one another.
-			Env:          []string{"GOMAXPROCS=" + strconv.Itoa(spec.Caps.CPUs)},
+			Env:          []string{"GOMAXPROCS=" + strconv.Itoa(spec.Caps.CPUs), wire.MemoryVariable + "=" + strconv.FormatInt(spec.Caps.Memory, 10)},
 			Capabilities: &specs.LinuxCapabilities{Bounding: agentCapabilities, Effective: agentCapabilities, Permitted: agentCapabilities},
 			Rlimits: []specs.POSIXRlimit{
 				{Type: "RLIMIT_NOFILE", Soft: files.Max, Hard: files.Max},
-				// Too small for a core file, and the one value at which a crash does not run the host's core handler.
-				{Type: "RLIMIT_CORE", Soft: min(core.Max, 1), Hard: min(core.Max, 1)},
+				{Type: "RLIMIT_CORE", Soft: coreGuard, Hard: coreGuard},
 			},
 		},
-		// No part of /proc is masked, or the cell could not mount its own; the user namespace guards it.
+		// No part of /proc or /sys is masked here, or the agent could not mount the cell's, in which it does the masking.
 		Mounts: []specs.Mount{
 			{Destination: "/proc", Type: "proc", Source: "proc"},
 			{Destination: "/sys", Type: "sysfs", Source: "sysfs", Options: []string{"ro", "nosuid", "nodev", "noexec"}},
@@ -90,8 +88,11 @@ func filter(config *specs.Spec) (*specs.LinuxSeccomp, error) {
 	profile.Architectures = []specs.Arch{specs.ArchX86_64}
 	for i := range profile.Syscalls {
 		rule := &profile.Syscalls[i]
-		rule.Names = slices.DeleteFunc(slices.Clone(rule.Names), func(name string) bool { return slices.Contains(alsoDenied, name) })
+		rule.Names = slices.DeleteFunc(slices.Clone(rule.Names), func(name string) bool {
+			return slices.Contains(alsoDenied, name) || slices.Contains(limitCalls, name)
+		})
 	}
 	profile.Syscalls = append(profile.Syscalls, specs.LinuxSyscall{Names: []string{"pivot_root"}, Action: specs.ActAllow})
+	profile.Syscalls = append(profile.Syscalls, limitRules()...)
 	return profile, nil
 }

@@ -3,6 +3,7 @@ package oci
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -32,7 +33,7 @@ func attach(path string, mode int) (*loop, error) {
 		if err != nil {
 			return nil, fmt.Errorf("find a free loop device: %w", err)
 		}
-		device, err := os.OpenFile("/dev/loop"+strconv.Itoa(number), mode, 0)
+		device, err := openLoop(number, mode)
 		if err == nil {
 			if err = unix.IoctlLoopConfigure(int(device.Fd()), &config); err == nil {
 				return &loop{device}, nil
@@ -44,6 +45,27 @@ func attach(path string, mode int) (*loop, error) {
 		}
 	}
 	return nil, errors.New("every free loop device was taken by another process first")
+}
+
+// openLoop makes the device's node if need be. A container's /dev has only those that the host had when it started.
+func openLoop(number, mode int) (*os.File, error) {
+	name := "loop" + strconv.Itoa(number)
+	device, err := os.OpenFile("/dev/"+name, mode, 0)
+	if !errors.Is(err, fs.ErrNotExist) {
+		return device, err
+	}
+	numbers, err := os.ReadFile("/sys/block/" + name + "/dev")
+	if err != nil {
+		return nil, err
+	}
+	var major, minor uint32
+	if _, err := fmt.Sscanf(string(numbers), "%d:%d", &major, &minor); err != nil {
+		return nil, fmt.Errorf("the numbers of %s: %w", name, err)
+	}
+	if err := unix.Mknod("/dev/"+name, unix.S_IFBLK|0o600, int(unix.Mkdev(major, minor))); err != nil && !errors.Is(err, unix.EEXIST) {
+		return nil, &os.PathError{Op: "mknod", Path: "/dev/" + name, Err: err}
+	}
+	return os.OpenFile("/dev/"+name, mode, 0)
 }
 
 // loopFacts are what the kernel says of a loop device.

@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -38,6 +39,9 @@ type machine struct {
 	sandbox *os.Process
 	pid     int
 	channel *os.File
+	// oom and its channel to the agent are set on gVisor, unless the sandbox is older than they are.
+	oom        *oomKiller
+	oomChannel *os.File
 	// Folders of the bundle's mount namespace, which the service is not in.
 	bundle, lower, scratch *os.File
 
@@ -62,6 +66,9 @@ func (i *image) Restore(ctx context.Context, dir string) (driver.Machine, error)
 	if err = m.start(i); err == nil {
 		err = m.findSandbox(ctx)
 	}
+	if err == nil && m.runtime == GVisor {
+		err = m.startOOMKiller(ctx, i.driver, i.spec.Caps.Memory)
+	}
 	if err != nil {
 		return nil, errors.Join(err, m.Destroy(context.WithoutCancel(ctx)))
 	}
@@ -70,7 +77,7 @@ func (i *image) Restore(ctx context.Context, dir string) (driver.Machine, error)
 
 func (m *machine) start(i *image) (err error) {
 	defer func() { _ = m.Writer.Close() }()
-	disk := filepath.Join(m.dir, "scratch.img")
+	disk := m.ScratchFile()
 	if err := sparse.CopyFile(disk, i.spec.Scratch); err != nil {
 		return err
 	}
@@ -79,32 +86,41 @@ func (m *machine) start(i *image) (err error) {
 		return err
 	}
 	defer func() { _ = scratch.Close() }()
-	ends, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return os.NewSyscallError("socketpair", err)
-	}
-	m.channel = os.NewFile(uintptr(ends[0]), "channel")
-	agents := os.NewFile(uintptr(ends[1]), "channel")
-	defer func() { _ = agents.Close() }()
-
-	caps := i.spec.Caps
-	limits := cgroup.Limits{CPUs: caps.CPUs, Memory: caps.Memory, Processes: caps.Processes + ownThreads}
-	agentID := firstAgentID + rand.IntN(agentIDs) //nolint:gosec // Need not be secret, nor even unique.
-	flags, passChannel := []string{"--rootless=true"}, "--preserve-fds=1"
-	if m.runtime == GVisor {
-		// gVisor counts the cell's processes itself, and needs several of the host's for each.
-		limits.Processes *= 4
-		flags = []string{"--ignore-cgroups", "--network=none", "--overlay2=none", "--file-access-mounts=exclusive", "--directfs=false"}
-		passChannel = "--pass-fd=3:3"
-	}
-	if m.group, err = cgroup.Create(m.dir, limits); err != nil {
+	var agents *os.File
+	if m.channel, agents, err = socketPair(); err != nil {
 		return err
 	}
+	defer func() { _ = agents.Close() }()
 	output, err := m.Reader()
 	if err != nil {
 		return err
 	}
 	defer func() { _ = output.Close() }()
+	// These become the runtime's descriptors from 3 on.
+	files := []*os.File{agents, m.channel, output}
+
+	caps := i.spec.Caps
+	limits := cgroup.Limits{CPUs: caps.CPUs, Memory: caps.Memory, Processes: caps.Processes + ownThreads}
+	agentID := firstAgentID + rand.IntN(agentIDs) //nolint:gosec // Need not be secret, nor even unique.
+	flags, passChannels := []string{"--rootless=true"}, []string{"--preserve-fds=1"}
+	if m.runtime == GVisor {
+		// gVisor counts the cell's processes itself, and needs several of the host's for each.
+		limits.Processes *= 4
+		flags = []string{"--ignore-cgroups", "--network=none", "--overlay2=none", "--file-access-mounts=exclusive", "--directfs=false"}
+		var agentsOOM *os.File
+		if m.oomChannel, agentsOOM, err = socketPair(); err != nil {
+			return err
+		}
+		defer func() { _ = agentsOOM.Close() }()
+		files, passChannels = append(files, agentsOOM, m.oomChannel), []string{"--pass-fd=3:3", "--pass-fd=6:4"}
+	}
+	if m.group, err = cgroup.Create(m.dir, limits); err != nil {
+		return err
+	}
+	program, err := filepath.EvalSymlinks(i.driver.binary)
+	if err != nil {
+		return err
+	}
 	// runsc gives its standard files to the sandbox's user, so none may be the host's /dev/null.
 	input, unused, err := os.Pipe()
 	if err != nil {
@@ -112,16 +128,24 @@ func (m *machine) start(i *image) (err error) {
 	}
 	_ = unused.Close()
 	defer func() { _ = input.Close() }()
+	run := []string{"--root=" + bundleDir + "/state", "run", "--bundle=" + bundleDir, "--pid-file=" + bundleDir + "/" + pidFile}
 	//nolint:noctx // It outlives the call.
-	cmd := exec.Command(i.driver.binary, append(flags, "--root="+bundleDir+"/state",
-		"run", "--bundle="+bundleDir, "--pid-file="+bundleDir+"/"+pidFile, passChannel, filepath.Base(m.dir))...)
-	cmd.Env, cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = []string{}, m.Writer, m.Writer, []*os.File{agents, m.channel, output}
+	cmd := exec.Command(program, slices.Concat(flags, run, passChannels, []string{filepath.Base(m.dir)})...)
+	cmd.Env, cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = []string{}, m.Writer, m.Writer, files
 	cmd.Stdin, cmd.SysProcAttr = input, &syscall.SysProcAttr{Setsid: true}
-	if err := m.group.Start(cmd, func() error { return m.mountBundle(i, scratch, agentID) }); err != nil {
+	if err := m.group.Start(cmd, func() error { return m.mountBundle(i, program, scratch, agentID) }); err != nil {
 		return err
 	}
 	m.supervisor = process.Watch(cmd.Process.Pid)
 	return errors.Join(cmd.Process.Release(), m.supervisor.Record(m.dir))
+}
+
+func socketPair() (ours, theirs *os.File, err error) {
+	ends, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, nil, os.NewSyscallError("socketpair", err)
+	}
+	return os.NewFile(uintptr(ends[0]), "channel"), os.NewFile(uintptr(ends[1]), "channel"), nil
 }
 
 func (m *machine) findSandbox(ctx context.Context) error {
@@ -145,7 +169,14 @@ func (m *machine) findSandbox(ctx context.Context) error {
 
 func (m *machine) PID() int                { return m.pid }
 func (m *machine) Exited() <-chan struct{} { return m.supervisor.Exited() }
-func (m *machine) OOMKills() (int, error)  { return m.group.OOMKills() }
+
+func (m *machine) OOMKills() (int, error) {
+	kills, err := m.group.OOMKills()
+	if m.oom != nil {
+		kills += int(m.oom.kills.Load())
+	}
+	return kills, err
+}
 
 // An idle sandbox uses no CPU.
 func (*machine) Park(context.Context) error { return nil }
@@ -179,6 +210,10 @@ func (m *machine) WipeScratch(context.Context) error {
 }
 
 func (m *machine) Inspect(context.Context) (driver.Facts, error) {
+	if m.oom != nil {
+		m.oom.lending.Lock()
+		defer m.oom.lending.Unlock()
+	}
 	limits, err := m.group.Limits()
 	if err != nil {
 		return driver.Facts{}, err
@@ -211,6 +246,9 @@ func (m *machine) kill(ctx context.Context) error {
 	}
 	if m.sandbox != nil {
 		_ = m.sandbox.Kill()
+		if m.oom != nil {
+			m.oom.stop()
+		}
 		select {
 		case <-m.supervisor.Exited():
 		case <-ctx.Done():

@@ -30,6 +30,8 @@ type Driver struct {
 	runtime Runtime
 	binary  string
 	info    driver.Info
+	// loanTurn lets one gVisor sandbox at a time exceed its memory cap.
+	loanTurn chan struct{}
 }
 
 // Levels are those that both runtimes honour. The page cache is the host's, and neither can clear it.
@@ -66,8 +68,11 @@ func New(ctx context.Context, runtime Runtime) (*Driver, error) {
 	// runsc may start gVisor's kernel in the caller's PID namespace. The guest's processes are that kernel's own.
 	if runtime == Container {
 		namespaces = append(namespaces, "pid")
+		if err := allowCoreGuard(); err != nil {
+			return nil, err
+		}
 	}
-	return &Driver{runtime: runtime, binary: binary, info: driver.Info{
+	return &Driver{runtime: runtime, binary: binary, loanTurn: make(chan struct{}, 1), info: driver.Info{
 		Name: string(runtime), Version: version, CacheKey: version, Boundary: boundary, Levels: Levels(),
 		Namespaces: namespaces,
 	}}, nil

@@ -30,9 +30,11 @@ type platform interface {
 	// renew takes entropy, which may be empty, and the time from the host.
 	renew(entropy []byte, now int64) error
 	limitProcesses(n int) error
-	// joinsUserNamespaces is false on gVisor, which cannot. There each command gets
-	// one of its own, with the same IDs, and so cannot change the cell's mounts or name.
-	joinsUserNamespaces() bool
+	isGVisor() bool
+	// memoryCap is the most that the cell can use, in bytes.
+	memoryCap() int64
+	// hiding is nil unless the kernel is shared with other guests.
+	hiding() *hiding
 	// admit adds the steps that put a new process under the cell's caps.
 	admit(s *spawn.Script)
 	// oomKills counts the cell's processes killed for memory, where the guest can know.

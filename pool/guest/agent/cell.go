@@ -20,6 +20,7 @@ type cell struct {
 	host    platform
 	session atomic.Pointer[wire.Session]
 	tails   atomic.Int64
+	oom     wire.OOMBlame
 
 	// mu guards the rest. It is not held while a command runs or a transfer waits.
 	mu     sync.Mutex

@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -25,6 +26,8 @@ type process struct {
 	link                 *link
 	// label is guarded by the cell's lock.
 	label []byte
+	// killed is set once the host has sent SIGKILL.
+	killed atomic.Bool
 
 	// mu orders the command's end against what is done to it.
 	mu     sync.Mutex
@@ -55,9 +58,8 @@ func (c *cell) exec(request *wire.Exec, stream *wire.Stream) (wire.Message, erro
 	_ = stream.Send(&wire.Started{Exec: p.number, PID: p.cellPID})
 	flush := p.stdio.relay(p.link)
 	exit := p.wait()
-	// A shell passes its last child's SIGKILL on as a status.
-	if exit.Reason <= wire.Signalled && exit.Code == 128+int(unix.SIGKILL) && c.host.oomKills() > p.oomKillsBefore {
-		exit.Reason = wire.OutOfMemory
+	if !p.killed.Load() {
+		c.oom.Explain(exit, p.oomKillsBefore, c.host.oomKills)
 	}
 	flush()
 	p.link.finish(exit)
@@ -96,8 +98,16 @@ func (c *cell) start(request *wire.Exec, stream *wire.Stream) (*process, wire.Me
 
 	s := c.inside()
 	p.script = s
+	switch {
+	case request.TTY:
+		// A terminal belongs to a session's leader, and hangs up when that ends.
+		s.Do("setsid", unix.SYS_SETSID)
+	case c.host.isGVisor():
+		s.NewGroup()
+	default:
+		s.NewSession()
+	}
 	c.host.admit(s)
-	s.Do("setsid", unix.SYS_SETSID)
 	p.stdio.attach(s)
 	s.Limit(markResource, markBase+uint64(p.number))
 	c.enter(s, user)
@@ -196,7 +206,15 @@ func (p *process) signal(signal unix.Signal) error {
 	if p.reaped {
 		return unix.ESRCH
 	}
-	return unix.Kill(-p.pid, signal)
+	return p.signalGroup(signal)
+}
+
+// signalGroup finds the group anew, since the command may have left its first, and may be leaving it now.
+func (p *process) signalGroup(signal unix.Signal) error {
+	if group, err := unix.Getpgid(p.pid); err == nil && group > 1 && unix.Kill(-group, signal) == nil {
+		return nil
+	}
+	return unix.Kill(p.pid, signal)
 }
 
 // killTree kills the command's descendants and then its group, so that all
@@ -220,7 +238,7 @@ func (p *process) killTree() {
 		}
 	}
 	if !p.reaped {
-		_ = unix.Kill(-p.pid, unix.SIGKILL)
+		_ = p.signalGroup(unix.SIGKILL)
 	}
 }
 
@@ -241,6 +259,7 @@ func (c *cell) signal(request *wire.Signal) error {
 	if signal := unix.Signal(request.Signal); signal != unix.SIGKILL {
 		return p.signal(signal)
 	}
+	p.killed.Store(true)
 	p.killTree()
 	return nil
 }

@@ -21,6 +21,7 @@ import (
 type machine struct {
 	// Descriptors kept open, since every command uses them.
 	cgroupProcs, memoryEvents, random int
+	memory                            int64
 }
 
 const (
@@ -124,7 +125,8 @@ func (m *machine) makeCgroup() error {
 		return fmt.Errorf("only %d MiB of memory are free after boot: raise the template's memory", info.Freeram>>20)
 	}
 	var errs [4]error
-	errs[0] = writeControl(cgroupDir+"/memory.max", strconv.FormatUint(info.Freeram-agentReserve, 10))
+	m.memory = int64(info.Freeram - agentReserve)
+	errs[0] = writeControl(cgroupDir+"/memory.max", strconv.FormatInt(m.memory, 10))
 	m.cgroupProcs, errs[1] = unix.Open(cgroupDir+"/cgroup.procs", unix.O_WRONLY|unix.O_CLOEXEC, 0)
 	m.memoryEvents, errs[2] = unix.Open(cgroupDir+"/memory.events", unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	m.random, errs[3] = unix.Open("/dev/urandom", unix.O_WRONLY|unix.O_CLOEXEC, 0)
@@ -149,7 +151,9 @@ func (*machine) limitProcesses(n int) error {
 	return writeControl(cgroupDir+"/pids.max", strconv.Itoa(n))
 }
 
-func (*machine) joinsUserNamespaces() bool { return true }
+func (*machine) isGVisor() bool     { return false }
+func (*machine) hiding() *hiding    { return nil }
+func (m *machine) memoryCap() int64 { return m.memory }
 
 func (m *machine) admit(s *spawn.Script) {
 	s.Do("join the cgroup", unix.SYS_WRITE, uintptr(m.cgroupProcs), s.Text("0"), 1)

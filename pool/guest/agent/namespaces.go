@@ -15,7 +15,9 @@ import (
 // replaceScope makes the user and UTS namespaces. Keyrings belong to the first.
 func (c *cell) replaceScope(hostname string) error {
 	next := &scope{env: c.config.Env, userNS: -1, utsNS: -1}
-	flags, shared := uintptr(unix.CLONE_NEWUTS), c.host.joinsUserNamespaces()
+	// gVisor cannot join a user namespace. There each command gets one of its own,
+	// with the same IDs, and so cannot change the cell's mounts or name.
+	flags, shared := uintptr(unix.CLONE_NEWUTS), !c.host.isGVisor()
 	if shared {
 		flags |= unix.CLONE_NEWUSER
 	}

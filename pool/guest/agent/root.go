@@ -48,7 +48,7 @@ func (c *cell) mountRoot() error {
 	c.root = r
 
 	s := c.inside()
-	mountLayers(s, options)
+	c.mountLayers(s, options)
 	control := s.Text("/" + controlFile)
 	s.Do("make the control file", unix.SYS_MKNOD, control, unix.S_IFREG|0o444)
 	s.Do("make the control file", unix.SYS_LCHOWN, control, wire.CellIDBase, wire.CellIDBase)
@@ -72,26 +72,48 @@ func (c *cell) mountRoot() error {
 	return c.furnish()
 }
 
-func mountLayers(s *spawn.Script, overlayOptions string) {
-	const plain = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
-	owner := strconv.Itoa(wire.CellIDBase)
+const plainMount = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
+
+func (c *cell) mountLayers(s *spawn.Script, overlayOptions string) {
 	s.Mount("overlay", cellDir, "overlay", unix.MS_NODEV|unix.MS_NOATIME,
 		"lowerdir="+skeletonDir+":"+lowerDir+",upperdir="+upperDir+",workdir="+workDir+overlayOptions)
-	s.Mount("proc", cellDir+"/proc", "proc", plain, "")
-	s.Mount("sysfs", cellDir+"/sys", "sysfs", plain|unix.MS_RDONLY, "")
+	s.Mount("proc", cellDir+"/proc", "proc", plainMount, "")
+	if hiding := c.host.hiding(); hiding != nil {
+		hiding.mount(s)
+	} else {
+		s.Mount("sysfs", cellDir+"/sys", "sysfs", plainMount|unix.MS_RDONLY, "")
+	}
 	s.Mount(devicesDir, cellDir+"/dev", "", unix.MS_BIND|unix.MS_REC, "")
-	s.Mount("", cellDir+"/dev", "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY|plain, "")
+	s.Mount("", cellDir+"/dev", "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY|plainMount, "")
 	s.Mount("devpts", cellDir+"/dev/pts", "devpts", unix.MS_NOSUID|unix.MS_NOEXEC, "newinstance,ptmxmode=0666,mode=0620")
-	s.Mount("shm", cellDir+"/dev/shm", "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, "mode=1777,uid="+owner+",gid="+owner)
-	s.Mount("mqueue", cellDir+"/dev/mqueue", "mqueue", plain, "")
+	s.Mount("shm", cellDir+"/dev/shm", "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, c.sharedMemoryOptions())
+	s.Mount("mqueue", cellDir+"/dev/mqueue", "mqueue", plainMount, "")
 	s.Pivot(cellDir)
 }
 
+// sharedMemoryOptions make /dev/shm full well before the cell is. Killing a
+// process frees none of it, so at the cap even rm would be killed.
+func (c *cell) sharedMemoryOptions() string {
+	// A file costs the kernel 1 to 2 KiB beside its contents.
+	const memoryPerFile = 16 << 10
+	owner, memory := strconv.Itoa(wire.CellIDBase), c.host.memoryCap()
+	options := "mode=1777,uid=" + owner + ",gid=" + owner + ",size=" + strconv.FormatInt(memory/2, 10)
+	if !c.host.isGVisor() { // It has no such option.
+		options += ",nr_inodes=" + strconv.FormatInt(memory/memoryPerFile, 10)
+	}
+	return options
+}
+
 // ownMounts are the mount points that mountRoot leaves, each once.
-func ownMounts() map[string]int {
+func (c *cell) ownMounts() map[string]int {
 	mounts := map[string]int{"/": 1, "/proc": 1, "/sys": 1, "/dev": 1, "/dev/pts": 1, "/dev/shm": 1, "/dev/mqueue": 1, bootIDPath: 1}
 	for _, name := range deviceNames {
 		mounts["/dev/"+name] = 1
+	}
+	if hiding := c.host.hiding(); hiding != nil {
+		for _, point := range hiding.mountPoints() {
+			mounts[point] = 1
+		}
 	}
 	return mounts
 }

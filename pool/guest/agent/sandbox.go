@@ -2,6 +2,7 @@ package agent
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"strconv"
 
@@ -16,13 +17,17 @@ import (
 // the entropy and the memory cap are the host's.
 type sandbox struct {
 	gvisor bool
+	memory int64
+	hidden *hiding
 	// cgroupProcs is gVisor's own pids controller, which slows a command that has shed its rlimit.
 	cgroupProcs int
 }
 
 const (
 	sandboxChannel = 3
-	gvisorCgroup   = "/run/cgroup"
+	// oomChannel is passed only on gVisor.
+	oomChannel   = 4
+	gvisorCgroup = "/run/cgroup"
 )
 
 func startSandbox(runtime string) (platform, error) {
@@ -30,9 +35,19 @@ func startSandbox(runtime string) (platform, error) {
 	unix.CloseOnExec(sandboxChannel)
 	s := &sandbox{gvisor: runtime == "gvisor"}
 	calmMonitor()
+	var err error
+	if s.memory, err = strconv.ParseInt(os.Getenv(wire.MemoryVariable), 10, 64); err != nil {
+		return nil, fmt.Errorf("read the memory cap: %w", err)
+	}
+	if s.gvisor {
+		unix.CloseOnExec(oomChannel)
+		go killOnDemand(pollable(oomChannel))
+	} else if s.hidden, err = planHiding(); err != nil {
+		return nil, err
+	}
 	// Set explicitly, or Go would keep a raised limit to itself.
 	var files unix.Rlimit
-	err := errors.Join(unix.Getrlimit(unix.RLIMIT_NOFILE, &files), unix.Setrlimit(unix.RLIMIT_NOFILE, &files))
+	err = errors.Join(unix.Getrlimit(unix.RLIMIT_NOFILE, &files), unix.Setrlimit(unix.RLIMIT_NOFILE, &files))
 	return s, errors.Join(err, unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0))
 }
 
@@ -51,7 +66,9 @@ func (*sandbox) serve(handle func(*wire.Session)) error {
 func (*sandbox) renew([]byte, int64) error { return nil }
 func (*sandbox) oomKills() int             { return 0 }
 
-func (s *sandbox) joinsUserNamespaces() bool { return !s.gvisor }
+func (s *sandbox) isGVisor() bool   { return s.gvisor }
+func (s *sandbox) hiding() *hiding  { return s.hidden }
+func (s *sandbox) memoryCap() int64 { return s.memory }
 
 func (s *sandbox) limitProcesses(n int) error {
 	if !s.gvisor {

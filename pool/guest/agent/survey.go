@@ -178,17 +178,23 @@ var doors = []struct {
 func (c *cell) scout(report *wire.Report) (mounts search, err error) {
 	s := c.inside()
 	c.enter(s, account{})
-	read := func(path string, size int) func() []byte {
-		buffer := make([]byte, size)
+	const pageSize = 4096 // The most that /proc gives at once.
+	read := func(path string, pages int) func() []byte {
+		buffers, reads := make([][pageSize]byte, pages), make([]spawn.Ref, pages)
 		s.Try(unix.SYS_CLOSE, 0) // So that the next descriptor is known.
 		s.Open(path, unix.O_RDONLY)
-		ref := s.Do("read "+path, unix.SYS_READ, 0, spawn.Pointer(s, &buffer[0]), uintptr(size))
-		return func() []byte {
-			n, _ := s.Result(ref)
-			return buffer[:max(n, 0)]
+		for i := range reads {
+			reads[i] = s.Do("read "+path, unix.SYS_READ, 0, spawn.Pointer(s, &buffers[i]), pageSize)
+		}
+		return func() (text []byte) {
+			for i, ref := range reads {
+				n, _ := s.Result(ref)
+				text = append(text, buffers[i][:max(n, 0)]...)
+			}
+			return text
 		}
 	}
-	bootID, mountTable := read(bootIDPath, 64), read("/proc/self/mounts", 4096)
+	bootID, mountTable := read(bootIDPath, 1), read("/proc/self/mounts", 3)
 	var names unix.Utsname
 	s.Do("uname", unix.SYS_UNAME, spawn.Pointer(s, &names))
 	report.Entropy = make([]byte, 32)
@@ -214,12 +220,12 @@ func (c *cell) scout(report *wire.Report) (mounts search, err error) {
 		}
 	}
 	report.Escapes = c.finding(escapes)
-	return strayMounts(lines(mountTable())), nil
+	return c.strayMounts(lines(mountTable())), nil
 }
 
 // strayMounts needs only the table's start: the cell's own mounts fill a third of it.
-func strayMounts(table []string) search {
-	s, own := search{looked: "the cell's mount table"}, ownMounts()
+func (c *cell) strayMounts(table []string) search {
+	s, own := search{looked: "the cell's mount table"}, c.ownMounts()
 	for _, row := range table {
 		fields := strings.Fields(row)
 		if len(fields) < 3 {
