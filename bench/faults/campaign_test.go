@@ -10,11 +10,14 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"syscall"
 	"testing"
 	"time"
 
+	"github.com/warmpool/warmpool/bench/greedy"
+	"github.com/warmpool/warmpool/bench/smalldisk"
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/store/redistest"
 	"github.com/warmpool/warmpool/proofs/receipt"
@@ -26,9 +29,9 @@ var (
 )
 
 const (
-	adminTenant, openTenant, cappedTenant = "admin", "open", "capped"
-	quota                                 = 4
-	usersPerTenant                        = 6
+	adminTenant, openTenant, cappedTenant, greedyTenant = "admin", "open", "capped", "greedy"
+	quota                                               = 4
+	usersPerTenant                                      = 6
 	// patience detects a hang.
 	patience = 2 * time.Minute
 )
@@ -41,7 +44,7 @@ store: redis://%s
 cluster: {name: %s, key_file: %s, listen: %s, advertise: %s, lost_after: %s}
 host: {memory: 64GiB}
 templates:
-  default: {driver: container, warm: {min: 2, max: 6}, reset: env}
+  default: {driver: container, warm: {min: 2, max: 6}, reset: env, disk: 16MiB, egress: [%s]}
 `
 
 type campaign struct {
@@ -50,9 +53,12 @@ type campaign struct {
 	began  time.Time
 	keys   map[string]string
 	signer ed25519.PublicKey
+	byID   map[string]*node
+	mock   *greedy.Mock
 
 	recording sync.Mutex
 	history
+	data     integrity
 	promised map[string]*promises
 	// losses is when the pool first gave each lease up, by the audit log.
 	losses map[string]time.Duration
@@ -74,20 +80,30 @@ func answer[Request, Response any](c *campaign, read func(context.Context, Reque
 }
 
 func (c *campaign) configure(n *node) string {
+	// No orphan is reaped meanwhile, since making a disk runs programs.
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	// Outputs are kept to the end, so the disk grows with the campaign.
+	n.state = filepath.Join(smalldisk.New(c, 1024+2**faultCount), "state")
 	link := redistest.Address()
 	n.store, n.link = redistest.NewProxy(c, c.redis.Addr()), redistest.NewProxy(c, link)
-	return fmt.Sprintf(configuration, n.store.Addr, n.name, filepath.Join(c.bin, "cluster.key"), link, n.link.Addr, lostAfter)
+	return fmt.Sprintf(configuration, n.store.Addr, n.name, filepath.Join(c.bin, "cluster.key"), link, n.link.Addr, lostAfter, c.mock.Rule())
 }
 
 func TestThePoolKeepsItsPromisesUnderFaults(t *testing.T) {
-	c := &campaign{site: newSite(t), seed: *seed, began: time.Now(), promised: map[string]*promises{}}
+	c := &campaign{site: newSite(t), seed: *seed, began: time.Now(), promised: map[string]*promises{}, mock: greedy.StartMock()}
+	t.Cleanup(c.mock.Close)
 	for _, name := range []string{"a", "b", "c"} {
 		c.newNode(name, c.configure)
 	}
 	c.awaitHealth()
 	c.keys = map[string]string{adminTenant: c.nodes[0].adminKey()}
 	c.signer = must(receipt.ParsePublicKey(must(os.ReadFile(filepath.Join(c.nodes[2].state, "receipt.key.pub")))))
-	for tenant, limit := range map[string]uint32{openTenant: 0, cappedTenant: quota} {
+	c.byID = map[string]*node{}
+	for _, n := range c.nodes {
+		c.byID[strings.TrimSpace(string(must(os.ReadFile(filepath.Join(n.state, "node.id")))))] = n
+	}
+	for tenant, limit := range map[string]uint32{openTenant: 0, cappedTenant: quota, greedyTenant: 0} {
 		c.keys[tenant] = must(c.admin().operator.CreateTenant(t.Context(), &api.CreateTenantRequest{Name: tenant, MaxLeases: limit})).GetKey()
 		// A node that is slow to take the announcement learns of the key from its next heartbeat.
 		for _, n := range c.nodes {
@@ -116,10 +132,12 @@ func TestThePoolKeepsItsPromisesUnderFaults(t *testing.T) {
 	records := c.endEverything()
 	c.readAudit()
 	c.checkRecords(records)
-	for _, violation := range c.violations() {
+	c.readFates(records)
+	for _, violation := range slices.Concat(c.violations(), c.data.violations()) {
 		t.Error(violation)
 	}
 	c.checkTraffic(injected, records)
+	c.checkEveryNodeRefills()
 	c.checkNothingIsLeft()
 }
 
@@ -239,24 +257,49 @@ func (c *campaign) readAudit() {
 	}
 }
 
-// checkTraffic fails a run that was too quiet to show anything.
+// checkTraffic fails a run that was too quiet to show anything. That enough leases ran a command is awaitTraffic's check.
 func (c *campaign) checkTraffic(injected map[string]int, records []*api.Lease) {
-	faults, used, reasons, byNode, instances := 0, 0, map[string]int{}, map[string]int{}, map[string]bool{}
+	faults, used, reasons, served, instances := 0, c.usedLeases(), map[string]int{}, map[string]bool{}, map[string]bool{}
 	for _, name := range slices.Sorted(maps.Keys(injected)) {
 		faults += injected[name]
-		c.Logf("%4d × %s", injected[name], name)
+		if c.Logf("%4d × %s", injected[name], name); injected[name] == 0 {
+			c.Errorf("the run did not %s", name)
+		}
 	}
 	for _, lease := range records {
 		reasons[lease.GetEndReason()]++
-		if instances[lease.GetInstance()] = true; c.promised[lease.GetId()] != nil && c.promised[lease.GetId()].commands > 0 {
-			used++
-			byNode[lease.GetNode()]++
+		if instances[lease.GetInstance()] = true; used[lease.GetId()] {
+			served[lease.GetNode()] = true
+		}
+	}
+	outputs, exact, lostWrites := map[string]int{}, 0, 0
+	for _, f := range c.data.fates {
+		if f.state != "" {
+			outputs[f.state]++
+		}
+		if f.state == api.OutputStored && f.written {
+			exact++
+		}
+		if f.writesLost {
+			lostWrites++
 		}
 	}
 	c.Logf("seed %d: %d faults in %s; %d events; %d leases of %d incarnations, of which %d ran a command and %d were given up; they ended: %v",
-		c.seed, faults, c.now().Round(time.Second), len(c.seen), len(records), len(instances), used, len(c.losses), reasons)
-	if used < faults || len(byNode) < len(c.nodes) {
-		c.Errorf("too little traffic: %d leases ran a command, on %d nodes, for %d faults", used, len(byNode), faults)
+		c.seed, faults, c.now().Round(time.Second), len(c.seen), len(records), len(instances), len(used), len(c.losses), reasons)
+	c.Logf("outputs: %v, of which %d were compared whole and %d lost a write; beside the greedy tenant a service held at most %d MiB",
+		outputs, exact, lostWrites, slices.Max(append(c.data.peaks, 0))>>20)
+	if len(served) < len(c.nodes) || exact == 0 {
+		c.Errorf("too little traffic: leases ran a command on %d nodes, and %d outputs were compared whole", len(served), exact)
+	}
+}
+
+// checkEveryNodeRefills finds a node that has not recovered from a full disk or a damaged cache, whatever /readyz says.
+func (c *campaign) checkEveryNodeRefills() {
+	for _, n := range c.nodes {
+		redistest.Eventually(c, n.name+" has its warm instances again", func() bool {
+			t := answer(c, c.client(n, c.keys[adminTenant]).operator.GetStatus, &api.GetStatusRequest{}).GetTemplates()[0]
+			return t.GetState() == api.TemplateServing && t.GetReady() >= t.GetMin()
+		})
 	}
 }
 

@@ -30,9 +30,10 @@ func sleepUpTo(random *rand.Rand, d time.Duration) {
 	time.Sleep(time.Duration(random.Int64N(int64(d))))
 }
 
-// spell is a fault that lasts a while: mostly less than lostAfter, and with long set always more.
-func spell(name string, long bool, begin, end func()) fault {
+// spell is an outage that lasts a while: mostly less than lostAfter, and with long set always more. Its victim is as in a harm.
+func (c *campaign) spell(name, victim string, long bool, begin, end func()) fault {
 	return fault{name, func(random *rand.Rand) bool {
+		defer c.harming(outage, victim)()
 		if begin(); long {
 			time.Sleep(lostAfter * 3 / 2)
 		}
@@ -50,9 +51,10 @@ func (c *campaign) lanes() []lane {
 	}
 	lanes := []lane{
 		{700 * time.Millisecond, []fault{{"kill a VMM", c.killVMM}}},
-		{10 * time.Second, []fault{
-			spell("kill Redis", false, c.redis.Kill, restartRedis),
-			spell("pause Redis", true, func() { c.redis.Signal(syscall.SIGSTOP) }, func() { c.redis.Signal(syscall.SIGCONT) }),
+		{6 * time.Second, []fault{
+			c.spell("kill Redis", "", false, c.redis.Kill, restartRedis),
+			c.spell("fill Redis", "", true, c.limitRedis("500kb"), c.limitRedis("0")),
+			c.spell("pause Redis", "", true, func() { c.redis.Signal(syscall.SIGSTOP) }, func() { c.redis.Signal(syscall.SIGCONT) }),
 		}},
 	}
 	for _, n := range c.nodes {
@@ -65,14 +67,15 @@ func (c *campaign) lanes() []lane {
 					n.link.Set(link)
 				}
 			}
-			return spell(name, long, set(store, link), set(redistest.Healthy, redistest.Healthy))
+			return c.spell(name, n.name, long, set(store, link), set(redistest.Healthy, redistest.Healthy))
 		}
 		lanes = append(lanes, lane{6 * time.Second, []fault{
-			spell("kill a service", false, stop(syscall.SIGKILL), n.start),
-			spell("kill a service", false, stop(syscall.SIGKILL), n.start),
-			spell("kill a service until it is lost", true, stop(syscall.SIGKILL), n.start),
-			spell("restart a service", false, stop(syscall.SIGTERM), n.start),
-			spell("pause a service until it is lost", true, send(syscall.SIGSTOP), send(syscall.SIGCONT)),
+			c.spell("kill a service", n.name, false, stop(syscall.SIGKILL), n.start),
+			c.spell("kill a service", n.name, false, stop(syscall.SIGKILL), n.start),
+			c.spell("kill a service until it is lost", n.name, true, stop(syscall.SIGKILL), n.start),
+			c.spell("restart a service", n.name, false, stop(syscall.SIGTERM), n.start),
+			c.spell("pause a service until it is lost", n.name, true, send(syscall.SIGSTOP), send(syscall.SIGCONT)),
+			{"change a byte of a cached image", c.changeImage(n)},
 		}}, lane{2 * time.Second, []fault{
 			cut("cut a node from Redis", false, redistest.Refused, redistest.Healthy),
 			cut("delay a node's writes past their timeout", true, redistest.Stalled, redistest.Healthy),
@@ -83,17 +86,24 @@ func (c *campaign) lanes() []lane {
 			cut("isolate a node until it is lost", true, redistest.Refused, redistest.Refused),
 		}})
 	}
-	return lanes
+	return append(lanes,
+		lane{4 * time.Second, []fault{{"fill a disk", c.fillDisk}, {"delete a cache", c.deleteCache}}},
+		lane{10 * time.Second, []fault{{"serve a greedy tenant", c.beGreedy}}})
 }
 
 func (c *campaign) killVMM(random *rand.Rand) bool {
 	ctx, cancel := context.WithTimeout(c.Context(), time.Second)
 	defer cancel()
-	status, _ := c.client(c.nodes[random.IntN(len(c.nodes))], c.keys[adminTenant]).operator.GetStatus(ctx, &api.GetStatusRequest{})
+	status, _ := c.client(c.anyNode(random), c.keys[adminTenant]).operator.GetStatus(ctx, &api.GetStatusRequest{})
 	for _, template := range status.GetTemplates() {
 		if instances := template.GetInstances(); len(instances) > 0 {
-			pid := int(instances[random.IntN(len(instances))].GetPid())
-			return pid > 0 && killDescendant(pid)
+			instance := instances[random.IntN(len(instances))]
+			over := c.harming(killedMachine, instance.GetIncarnation())
+			killed := instance.GetPid() > 0 && killDescendant(int(instance.GetPid()))
+			if killed {
+				over()
+			}
+			return killed
 		}
 	}
 	return false
@@ -140,20 +150,22 @@ func (c *campaign) inject(enough int) map[string]int {
 func (c *campaign) awaitTraffic(leases int) {
 	ctx, cancel := context.WithTimeout(c.Context(), patience)
 	defer cancel()
-	for c.leasesUsed() < leases {
+	for len(c.usedLeases()) < leases {
 		if bench.Sleep(ctx, 50*time.Millisecond) != nil {
-			c.Errorf("too little traffic: %d leases ran a command, for %d faults", c.leasesUsed(), leases)
+			c.Errorf("too little traffic: %d leases ran a command, for %d faults", len(c.usedLeases()), leases)
 			return
 		}
 	}
 }
 
-func (c *campaign) leasesUsed() (used int) {
+// usedLeases are those that have run a command.
+func (c *campaign) usedLeases() map[string]bool {
 	c.recording.Lock()
 	defer c.recording.Unlock()
-	for _, p := range c.promised {
+	used := map[string]bool{}
+	for id, p := range c.promised {
 		if p.commands > 0 {
-			used++
+			used[id] = true
 		}
 	}
 	return used

@@ -169,8 +169,6 @@ func TestTheCheckerCatchesEachKindOfBadHistory(t *testing.T) {
 		"a command after the end":    {history{seen: []event{first, at(ended, 20), at(ran, 30)}}, neverRevived.name},
 		"a renewal of what was lost": {history{seen: []event{first, at(lost, 20), at(renewed, 30)}}, neverRevived.name},
 	} {
-		if found := c.violations(); c.breaks == "" && found != nil || c.breaks != "" && (len(found) != 1 || !strings.HasPrefix(found[0], c.breaks)) {
-			t.Errorf("%s: %q, want %q", name, found, c.breaks)
-		}
+		wantOnly(t, name, c.violations(), c.breaks)
 	}
 }

@@ -17,8 +17,8 @@ import (
 // callTimeout is short, so that clients give up on calls that may yet take effect.
 const callTimeout = 3 * time.Second
 
-// claimScript prints the lease that first used this filesystem.
-const claimScript = `(set -C; echo "$0" >/tmp/owner) 2>/dev/null; cat /tmp/owner`
+// claimScript prints the lease that first used this filesystem, and on standard error a line of the image.
+const claimScript = `read -r line </etc/passwd; echo "$line" >&2; (set -C; echo "$0" >/tmp/owner) 2>/dev/null; cat /tmp/owner`
 
 // client never retries.
 type client struct {
@@ -49,6 +49,9 @@ type promises struct {
 	// releasing is when the first release was sent.
 	releasing time.Duration
 	commands  int
+	// These are as in a fate.
+	written, syncFailed bool
+	sawDamage           time.Duration
 }
 
 // user is one client, with one lease at a time.
@@ -62,7 +65,7 @@ type user struct {
 func (u user) try(ctx context.Context, call func(context.Context, client) error) (began time.Duration, err error) {
 	for began = u.now(); ; sleepUpTo(u.random, 100*time.Millisecond) {
 		attempt, cancel := context.WithTimeout(context.WithoutCancel(ctx), callTimeout)
-		err = call(attempt, u.client(u.nodes[u.random.IntN(len(u.nodes))], u.keys[u.tenant]))
+		err = call(attempt, u.client(u.anyNode(u.random), u.keys[u.tenant]))
 		cancel()
 		switch reason := api.ReasonOf(err); {
 		case reason == api.ReasonLeaseNotFound, reason == api.ReasonUnauthenticated, reason == api.ReasonIdempotencyConflict:
@@ -124,6 +127,9 @@ func (u user) run(ctx context.Context, id string) {
 		result, err = c.work.Run(ctx, &api.RunRequest{Lease: id, Command: &api.Command{Args: []string{"sh", "-c", claimScript, id}}})
 		return err
 	})
+	if strings.Contains(result.GetStderr(), damagedLine) {
+		u.saw(event{lease: id}, func(p *promises) { p.sawDamage = cmp.Or(p.sawDamage, u.now()) })
+	}
 	switch {
 	case api.ReasonOf(err) == api.ReasonLeaseEnded:
 		u.sawEnd(id, began, err.Error())
@@ -182,6 +188,9 @@ func (u user) cycle(ctx context.Context) {
 	if u.random.IntN(2) == 0 {
 		request.Subject = "regular"
 	}
+	if u.random.IntN(3) == 0 {
+		request.Outputs = []string{outputPath}
+	}
 	abandoned := u.random.IntN(12) == 0
 	if abandoned {
 		request.Ttl = "1s"
@@ -198,7 +207,10 @@ func (u user) cycle(ctx context.Context) {
 		return
 	}
 	id := cmp.Or(lease, twins).GetId()
-	if u.run(ctx, id); abandoned {
+	if u.run(ctx, id); request.Outputs != nil {
+		u.write(ctx, id)
+	}
+	if abandoned {
 		return
 	}
 	sleepUpTo(u.random, 300*time.Millisecond)
