@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warmpool/warmpool/pool/template/image"
+	"github.com/warmpool/warmpool/pool/template/internal/cachefile"
 )
 
 // The cache's folders, each of entries named by a digest of what they were made from.
@@ -29,39 +30,54 @@ func digestOf(values ...any) string {
 	return "sha256:" + hex.EncodeToString(sum[:])
 }
 
-// cached returns the entry for key, calling fill with an empty folder if there
-// is none. Processes that share the cache fill an entry once. It is held
-// against Collect until the template closes.
-func (t *Template) cached(ctx context.Context, folder, key string, fill func(dir string) error) (string, error) {
+// cached returns the entry for key, with its files checked against its manifest. If there is none, or
+// it is damaged, it calls fill with an empty folder. Processes that share the cache take turns, so
+// they fill an entry once and none discards another's. It is held against Collect until the template closes.
+func (t *Template) cached(ctx context.Context, folder, key string, fill func(dir string) error) (string, []cachefile.File, error) {
 	dir := filepath.Join(t.Config.CacheDir, folder, strings.TrimPrefix(key, "sha256:"))
 	if err := os.MkdirAll(filepath.Dir(dir), 0o700); err != nil {
-		return "", err
+		return "", nil, err
 	}
+	t.progress.BeginQuietly("Checking the cached "+folder+", or waiting for another build of them", 0)
 	filling, err := lock(ctx, dir+".lock", unix.LOCK_EX)
 	if err != nil {
-		return "", err
+		return "", nil, err
 	}
 	defer func() { _ = filling.Close() }()
-	if _, err := os.Stat(dir); errors.Is(err, fs.ErrNotExist) {
-		if err := fillEntry(dir, fill); err != nil {
-			return "", err
+	files, err := cachefile.OpenFolder(dir)
+	if errors.Is(err, cachefile.ErrDamaged) {
+		if _, absent := os.Lstat(dir); absent == nil {
+			t.progress.Say("%v: making it again", err)
 		}
+		if err = fillEntry(dir, fill); err == nil {
+			files, err = cachefile.OpenFolder(dir)
+		}
+	}
+	if err != nil {
+		return "", nil, err
 	}
 	held, err := lock(ctx, dir, unix.LOCK_SH)
 	if err != nil {
-		return "", err
+		return "", nil, err
 	}
 	t.held = append(t.held, held)
-	return dir, os.Chtimes(filling.Name(), time.Now(), time.Now())
+	t.sources.others = append(t.sources.others, files...)
+	return dir, files, os.Chtimes(filling.Name(), time.Now(), time.Now())
 }
 
 // fillEntry makes an entry appear whole, read-only and on disk, or not at all.
 func fillEntry(dir string, fill func(dir string) error) error {
-	draft := dir + ".draft"
-	defer func() { _ = os.RemoveAll(draft) }()
-	if err := errors.Join(os.RemoveAll(draft), os.Mkdir(draft, 0o700)); err != nil {
+	drafts := dir + ".draft"
+	if err := errors.Join(os.RemoveAll(dir), os.RemoveAll(drafts), os.Mkdir(drafts, 0o700)); err != nil {
 		return err
 	}
+	defer func() { _ = os.Remove(drafts) }()
+	// A name of its own: if the cache is deleted meanwhile, so is the lock, and another may begin.
+	draft, err := os.MkdirTemp(drafts, "")
+	if err != nil {
+		return err
+	}
+	defer func() { _ = os.RemoveAll(draft) }()
 	if err := fill(draft); err != nil {
 		return err
 	}
@@ -74,7 +90,7 @@ func fillEntry(dir string, fill func(dir string) error) error {
 		// Open to all, since a VMM may run as a user of its own; the agent is among them.
 		err = errors.Join(err, file.Chmod(0o555), file.Sync(), file.Close())
 	}
-	if err != nil {
+	if err := errors.Join(err, cachefile.WriteManifest(draft)); err != nil {
 		return err
 	}
 	return os.Rename(draft, dir)
@@ -96,40 +112,59 @@ func lock(ctx context.Context, path string, kind int) (*lockedFile, error) {
 	if err != nil {
 		return nil, err
 	}
-	for unix.Flock(int(file.Fd()), kind|unix.LOCK_NB) != nil {
+	for {
+		err := unix.Flock(int(file.Fd()), kind|unix.LOCK_NB)
+		if err == nil {
+			return &lockedFile{file}, nil
+		}
+		if !errors.Is(err, unix.EWOULDBLOCK) && !errors.Is(err, unix.EINTR) {
+			return nil, errors.Join(&os.PathError{Op: "lock", Path: path, Err: err}, file.Close())
+		}
 		select {
 		case <-ctx.Done():
 			return nil, errors.Join(context.Cause(ctx), file.Close())
 		case <-time.After(20 * time.Millisecond):
 		}
 	}
-	return &lockedFile{file}, nil
 }
 
 // Collect removes the snapshots and images in cacheDir that no process has
 // open and none has loaded within idle, and says how many it removed.
 func Collect(cacheDir string, idle time.Duration) (removed int, err error) {
 	removed, err = image.Collect(cacheDir, idle)
-	now, cancel := context.WithCancel(context.Background())
-	cancel() // A lock that is taken is not waited for.
 	for _, folder := range []string{partsFolder, snapshotsFolder} {
 		locks, _ := filepath.Glob(filepath.Join(cacheDir, folder, "*.lock"))
 		for _, path := range locks {
 			if info, err := os.Stat(path); err != nil || time.Since(info.ModTime()) < idle {
 				continue
 			}
-			filling, busy := lock(now, path, unix.LOCK_EX)
-			if busy != nil {
-				continue
-			}
-			dir := strings.TrimSuffix(path, ".lock")
-			if held, busy := lock(now, dir, unix.LOCK_EX); busy == nil {
-				// Renamed first, so that an entry is never seen in part.
-				err = errors.Join(err, os.RemoveAll(dir+".draft"), os.Rename(dir, dir+".draft"), held.Close())
+			switch failure := collect(strings.TrimSuffix(path, ".lock")); {
+			case failure == nil:
 				removed++
+			case !errors.Is(failure, context.Canceled) && !errors.Is(failure, fs.ErrNotExist):
+				err = errors.Join(err, failure)
 			}
-			err = errors.Join(err, os.RemoveAll(dir+".draft"), filling.Close())
 		}
 	}
 	return removed, err
+}
+
+// collect removes an entry and its drafts. It fails with context.Canceled if they are in use.
+func collect(dir string) error {
+	now, cancel := context.WithCancel(context.Background())
+	cancel() // A lock that is taken is not waited for.
+	filling, err := lock(now, dir+".lock", unix.LOCK_EX)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = filling.Close() }()
+	if err := os.RemoveAll(dir + ".draft"); err != nil {
+		return err
+	}
+	held, err := lock(now, dir, unix.LOCK_EX)
+	if err != nil {
+		return err
+	}
+	// Renamed first, so that an entry is never seen in part.
+	return errors.Join(os.Rename(dir, dir+".draft"), held.Close(), os.RemoveAll(dir+".draft"))
 }

@@ -3,6 +3,7 @@ package template
 import (
 	"bytes"
 	"context"
+	"crypto/sha256"
 	"debug/elf"
 	"errors"
 	"fmt"
@@ -12,7 +13,6 @@ import (
 	"slices"
 
 	"github.com/warmpool/warmpool/pool/driver"
-	"github.com/warmpool/warmpool/pool/driver/sparse"
 	"github.com/warmpool/warmpool/pool/template/kernel"
 )
 
@@ -33,31 +33,33 @@ func (t *Template) gatherParts(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	var kernelDigest string
+	// Read once, so that the key stands for the very bytes that are stored.
+	parts := map[string][]byte{"agent": agent}
 	if virtual {
-		if config.Kernel == nil {
-			return kernel.ErrNotInstalled
-		}
-		kernelDigest = config.Kernel.Digest
-	}
-	agentDigest, err := sparse.Digest(config.Agent)
-	if err != nil {
-		return err
-	}
-	t.partsKey = digestOf(agentDigest, kernelDigest, kernel.GuestModules, config.Caps.Disk, scratchFormat)
-	dir, err := t.cached(ctx, partsFolder, t.partsKey, func(dir string) error {
-		err := errors.Join(os.WriteFile(dir+"/agent", agent, 0o600), formatScratch(ctx, dir+"/scratch", config.Caps.Disk))
-		if err != nil || !virtual {
+		if parts["kernel"], parts["initrd"], err = t.readKernel(ctx); err != nil {
 			return err
 		}
-		initrd, err := os.Create(dir + "/initrd")
+	}
+	digests := map[string][sha256.Size]byte{}
+	for name, data := range parts {
+		digests[name] = sha256.Sum256(data)
+	}
+	// Firecracker boots the ELF that it finds beside the kernel, so that is in the manifest too.
+	needsELF := t.Driver.Name == "firecracker"
+	t.partsKey = digestOf(digests, needsELF, config.Caps.Disk, scratchFormat)
+	dir, _, err := t.cached(ctx, partsFolder, t.partsKey, func(dir string) error {
+		err := formatScratch(ctx, dir+"/scratch", config.Caps.Disk)
+		for name, data := range parts {
+			err = errors.Join(err, os.WriteFile(filepath.Join(dir, name), data, 0o600))
+		}
+		if err != nil || !needsELF {
+			return err
+		}
+		unpacked, err := os.Create(dir + "/kernel.elf")
 		if err != nil {
 			return err
 		}
-		return errors.Join(
-			config.Kernel.WriteInitramfs(initrd, dir+"/agent", kernel.GuestModules), initrd.Close(),
-			sparse.CopyFile(dir+"/kernel", config.Kernel.Image),
-		)
+		return errors.Join(kernel.WriteELF(unpacked, dir+"/kernel"), unpacked.Close())
 	})
 	t.spec = driver.Spec{Caps: config.Caps, Agent: filepath.Join(dir, "agent"), Scratch: filepath.Join(dir, "scratch")}
 	if virtual {
@@ -70,6 +72,22 @@ func (t *Template) gatherParts(ctx context.Context) error {
 		t.spec.KernelArgs = append(t.spec.KernelArgs, "init_on_free=1", "GODEBUG=clobberfree=1")
 	}
 	return err
+}
+
+func (t *Template) readKernel(ctx context.Context) (image, initrd []byte, err error) {
+	if t.Config.Kernel == nil {
+		return nil, nil, kernel.ErrNotInstalled
+	}
+	k, err := t.Config.Kernel.Reopen(ctx, t.progress)
+	if err != nil {
+		return nil, nil, err
+	}
+	var archive bytes.Buffer
+	if err := k.WriteInitramfs(&archive, t.Config.Agent, kernel.GuestModules); err != nil {
+		return nil, nil, err
+	}
+	image, err = os.ReadFile(k.Image)
+	return image, archive.Bytes(), err
 }
 
 func readAgent(path string) ([]byte, error) {

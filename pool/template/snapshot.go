@@ -2,46 +2,41 @@ package template
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
-	"os"
 	"path/filepath"
 	"time"
 
 	"github.com/warmpool/warmpool/pool/driver"
 	"github.com/warmpool/warmpool/pool/driver/sparse"
 	"github.com/warmpool/warmpool/pool/guest/wire"
+	"github.com/warmpool/warmpool/pool/template/internal/cachefile"
 )
 
 const (
-	manifestFile = "manifest.json"
 	// bootDeadline detects a hang; a boot on a loaded emulator takes a tenth of it.
 	bootDeadline = 2 * time.Minute
 	bootAttempts = 2
 )
 
-var errDamaged = errors.New("the cached snapshot does not match its manifest")
-
 func (t *Template) loadSnapshot(ctx context.Context) error {
 	key := digestOf(t.Driver.Name, t.Driver.CacheKey, wire.Version, t.partsKey, t.Root.Digest, t.spec.Caps, t.spec.KernelArgs, t.Cell)
-	dir, digests, err := t.checkedSnapshot(ctx, key)
-	if errors.Is(err, errDamaged) {
-		t.say("%v: making it again", err)
-		if err := os.RemoveAll(dir); err != nil {
-			return err
-		}
-		dir, digests, err = t.checkedSnapshot(ctx, key)
-	}
+	dir, files, err := t.cached(ctx, snapshotsFolder, key, func(dir string) error { return t.makeSnapshot(ctx, dir) })
 	if err != nil {
 		return err
 	}
-	t.SnapshotDigest = digestOf(key, digests)
-	if t.snapshot, err = t.Config.Driver.Load(ctx, t.spec, dir); err != nil {
+	digests := map[string]string{}
+	for _, file := range files {
+		digests[filepath.Base(file.Path)] = file.Digest
+	}
+	t.SnapshotDigest, t.sources.snapshotDir = digestOf(key, digests), dir
+	t.progress.BeginQuietly("Loading the snapshot", 0)
+	loaded, err := t.Config.Driver.Load(ctx, t.spec, dir)
+	if err != nil {
 		return fmt.Errorf("load the snapshot: %w", err)
 	}
-	t.held = append(t.held, t.snapshot)
+	t.held, t.snapshot = append(t.held, loaded), checkedSnapshot{loaded, t}
 	if t.RAM.Path = t.snapshot.RAM(); t.RAM.Path == "" {
 		return nil
 	}
@@ -55,37 +50,11 @@ func (t *Template) loadSnapshot(ctx context.Context) error {
 			return err
 		}
 	}
-	return errDamaged
-}
-
-func (t *Template) checkedSnapshot(ctx context.Context, key string) (dir string, digests map[string]string, err error) {
-	if dir, err = t.cached(ctx, snapshotsFolder, key, func(dir string) error { return t.makeSnapshot(ctx, dir) }); err != nil {
-		return "", nil, err
-	}
-	var recorded map[string]string
-	manifest, err := os.ReadFile(filepath.Join(dir, manifestFile))
-	if err != nil || json.Unmarshal(manifest, &recorded) != nil {
-		return dir, nil, errDamaged
-	}
-	if digests, err = digestFiles(dir); err == nil && !maps.Equal(digests, recorded) {
-		err = errDamaged
-	}
-	return dir, digests, err
-}
-
-func digestFiles(dir string) (map[string]string, error) {
-	files, err := os.ReadDir(dir)
-	digests := map[string]string{}
-	for _, file := range files {
-		if err == nil && file.Name() != manifestFile {
-			digests[file.Name()], err = sparse.Digest(filepath.Join(dir, file.Name()))
-		}
-	}
-	return digests, err
+	return fmt.Errorf("%w: the RAM that was loaded from %s does not have its digest", cachefile.ErrDamaged, dir)
 }
 
 func (t *Template) makeSnapshot(ctx context.Context, dir string) (err error) {
-	t.say("booting once on %s, to make its snapshot", t.Driver.Name)
+	t.progress.Begin("booting once on "+t.Driver.Name+", to make its snapshot", 0)
 	instance, err := t.bootWithRetry(ctx)
 	if err != nil {
 		return err
@@ -104,15 +73,8 @@ func (t *Template) makeSnapshot(ctx context.Context, dir string) (err error) {
 	if err := booted.Save(ctx, dir); err != nil {
 		return fmt.Errorf("save the snapshot: %w", err)
 	}
-	digests, err := digestFiles(dir)
-	if err != nil {
-		return err
-	}
-	manifest, err := json.Marshal(digests)
-	if err != nil {
-		return err
-	}
-	return os.WriteFile(filepath.Join(dir, manifestFile), manifest, 0o600)
+	// What the guest read from a changed file would be in every instance.
+	return t.Check()
 }
 
 func (t *Template) bootWithRetry(ctx context.Context) (instance *Instance, err error) {

@@ -15,8 +15,11 @@ import (
 	"github.com/warmpool/warmpool/pool/guest"
 	"github.com/warmpool/warmpool/pool/guest/wire"
 	"github.com/warmpool/warmpool/pool/template/image"
+	"github.com/warmpool/warmpool/pool/template/internal/progress"
 	"github.com/warmpool/warmpool/pool/template/kernel"
 )
+
+var errClosed = errors.New("the template is closed")
 
 // Config is a template's settings, with defaults filled in.
 type Config struct {
@@ -41,7 +44,7 @@ type Config struct {
 	Agent string
 	// CacheDir holds images and snapshots. RunDir gets one folder for each instance, named by its ID.
 	CacheDir, RunDir string
-	// Progress hears of slow steps, and gets the output of Setup. It may be nil.
+	// Progress gets whole lines about slow steps, each with the template's name. It may be nil.
 	Progress io.Writer
 }
 
@@ -56,20 +59,24 @@ type Template struct {
 	// Root is the root disk, and RAM the file under every guest's memory.
 	Root, RAM Sealed
 
-	spec driver.Spec
+	image *image.Image
+	spec  driver.Spec
 	// partsKey stands for the kernel, agent and empty scratch disk.
 	partsKey string
 	snapshot driver.Snapshot
 	// held keeps cached files from being collected.
 	held []io.Closer
+	// sources is nil in a template that only describes an adopted instance.
+	sources *sources
+	// progress is used only during Build.
+	progress *progress.Reporter
 }
 
 // Build makes a template, from the cache where it can.
 func Build(ctx context.Context, config Config) (_ *Template, err error) {
-	if config.Progress == nil {
-		config.Progress = io.Discard
-	}
-	t := &Template{Config: config, Driver: config.Driver.Info()}
+	reporter, stop := progress.Start(config.Progress)
+	defer stop()
+	t := &Template{Config: config, Driver: config.Driver.Info(), sources: &sources{}, progress: reporter}
 	defer func() {
 		if err != nil {
 			err = errors.Join(err, t.Close())
@@ -81,30 +88,38 @@ func Build(ctx context.Context, config Config) (_ *Template, err error) {
 	if err := os.MkdirAll(config.RunDir, 0o700); err != nil {
 		return nil, err
 	}
-	if err := t.gatherParts(ctx); err != nil {
-		return nil, err
-	}
-	root, err := image.Resolve(ctx, config.Image, t.imageOptions())
-	if err != nil {
-		return nil, err
-	}
-	if err := t.useImage(root); err != nil {
-		return nil, err
-	}
+	steps := []func(context.Context) error{t.gatherParts, t.resolveImage}
 	if len(config.Setup) > 0 {
-		if err := t.setUp(ctx, root); err != nil {
+		steps = append(steps, t.setUp)
+	}
+	steps = append(steps, t.loadSnapshot)
+	for i, step := range steps {
+		reporter.SetPrefix(fmt.Sprintf("template %s: step %d of %d: ", config.Name, i+1, len(steps)))
+		reporter.BeginQuietly("Looking in the cache", 0)
+		if err := step(ctx); err != nil {
 			return nil, err
 		}
 	}
-	return t, t.loadSnapshot(ctx)
+	if err := t.Check(); err != nil {
+		return nil, err
+	}
+	return t, nil
+}
+
+func (t *Template) resolveImage(ctx context.Context) error {
+	root, err := image.Resolve(ctx, t.Config.Image, t.imageOptions())
+	if err != nil {
+		return err
+	}
+	return t.useImage(root)
 }
 
 func (t *Template) imageOptions() image.Options {
-	return image.Options{CacheDir: t.Config.CacheDir, Progress: t.Config.Progress}
+	return image.Options{CacheDir: t.Config.CacheDir, Progress: t.progress}
 }
 
 func (t *Template) useImage(root *image.Image) error {
-	t.held = append(t.held, root)
+	t.held, t.image, t.sources.root = append(t.held, root), root, root.Checked
 	id, err := Identify(root.Disk)
 	if err != nil {
 		return err
@@ -120,12 +135,12 @@ func (t *Template) useImage(root *image.Image) error {
 	return nil
 }
 
-func (t *Template) say(format string, args ...any) {
-	_, _ = fmt.Fprintf(t.Config.Progress, "template %s: %s\n", t.Config.Name, fmt.Sprintf(format, args...))
-}
-
 // Close frees the template. Instances that it started keep running, but can no longer be proved.
 func (t *Template) Close() error {
+	if t.sources != nil {
+		// An earlier template may still send its restores here.
+		t.sources.fail(errClosed)
+	}
 	var errs []error
 	for _, held := range t.held {
 		errs = append(errs, held.Close())

@@ -16,7 +16,7 @@ func TestOneBootServesUntilItsSnapshotIsDamagedOrCollected(t *testing.T) {
 	var said strings.Builder
 	config := templatetest.Config(t)
 	config.CacheDir, config.Progress = t.TempDir(), &said
-	boots := func() int { return strings.Count(said.String(), "booting") }
+	boots := func() int { return strings.Count(said.String(), "to make its snapshot\n") }
 
 	first, second := templatetest.Build(t, config), templatetest.Build(t, config)
 	if boots() != 1 || first.SnapshotDigest != second.SnapshotDigest {

@@ -30,7 +30,7 @@ func (c *cache) busybox(ctx context.Context) (*Image, error) {
 		return nil, fmt.Errorf("%w: run `sudo apt-get install busybox-static`", err)
 	}
 	return c.once(ctx, "busybox "+digest, func(b *build) (*Image, error) {
-		b.say("Building %s from %s", Busybox, hostBusybox)
+		b.progress.Begin("Building "+Busybox+" from "+hostBusybox, 0)
 		t := b.newTree()
 		if err := t.addBusybox(ctx); err != nil {
 			return nil, err

@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -15,14 +14,16 @@ import (
 	"time"
 
 	"github.com/warmpool/warmpool/pool/template/internal/cachefile"
+	"github.com/warmpool/warmpool/pool/template/internal/progress"
 )
 
 // The cache is CacheDir/images:
 //
-//	builds/FORMAT-HEX/   a disk and its record, named by Image.Digest; complete or absent
+//	builds/FORMAT-HEX/   a disk, its record and a note of its last hashing, named by Image.Digest; complete or absent
 //	builds/tmp-*/        a build under way, or one being removed
 //	keys/HEX             a symlink to the build that a source last gave
 //	keys/HEX.lock        held while that source is being built
+//	discard.lock         held while a damaged build is taken out of sight
 //
 // Whoever uses a build's folder holds a shared flock on it, and its mtime is its last use.
 const (
@@ -35,7 +36,7 @@ const (
 )
 
 type cache struct {
-	Options
+	progress     *progress.Reporter
 	builds, keys string
 }
 
@@ -47,7 +48,7 @@ func openCache(opts Options) (*cache, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &cache{opts, filepath.Join(dir, "builds"), filepath.Join(dir, "keys")}
+	c := &cache{progress.To(opts.Progress), filepath.Join(dir, "builds"), filepath.Join(dir, "keys")}
 	return c, errors.Join(os.MkdirAll(c.builds, 0o700), os.MkdirAll(c.keys, 0o700))
 }
 
@@ -63,12 +64,13 @@ func (c *cache) tempName() string { return filepath.Join(c.builds, tempPrefix+ra
 
 // once returns the image stored under key. If there is none, one caller at a time gets to make it.
 func (c *cache) once(ctx context.Context, key string, produce func(*build) (*Image, error)) (*Image, error) {
+	c.progress.BeginQuietly("Waiting for another build of the image", 0)
 	unlock, err := cachefile.Lock(ctx, c.keyFile(key)+lockSuffix)
 	if err != nil {
 		return nil, err
 	}
 	defer unlock()
-	if img, err := c.lookup(key); !errors.Is(err, ErrNotCached) {
+	if img, err := c.lookup(ctx, key); !errors.Is(err, ErrNotCached) {
 		return img, err
 	}
 	b, err := c.startBuild()
@@ -96,37 +98,60 @@ func (c *cache) remember(key string, img *Image) (*Image, error) {
 	return img, nil
 }
 
-func (c *cache) lookup(key string) (*Image, error) {
+func (c *cache) lookup(ctx context.Context, key string) (*Image, error) {
 	target, err := os.Readlink(c.keyFile(key))
 	if err != nil {
 		return nil, ErrNotCached
 	}
-	return openBuild(filepath.Join(c.keys, target))
+	return c.openBuild(ctx, filepath.Join(c.keys, target))
 }
 
-// openBuild returns the image in dir, held. A build that has lost a file counts as not cached.
-func openBuild(dir string) (*Image, error) {
+// openBuild returns the image in dir, checked and held. One that is damaged is discarded, and counts as not cached.
+func (c *cache) openBuild(ctx context.Context, dir string) (*Image, error) {
 	hold, err := lockFolder(dir, syscall.LOCK_SH)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, ErrNotCached
 	} else if err != nil {
 		return nil, err
 	}
-	var stored record
-	data, err := os.ReadFile(filepath.Join(dir, recordFile))
-	disk, statErr := os.Stat(filepath.Join(dir, diskFile))
-	if err != nil || statErr != nil || json.Unmarshal(data, &stored) != nil || disk.Size() != stored.DiskSize {
-		return nil, errors.Join(ErrNotCached, release(hold))
+	img, err := c.checkBuild(ctx, dir)
+	if errors.Is(err, cachefile.ErrDamaged) {
+		c.progress.Say("%v: making it again", err)
+		if err = c.discardHeld(ctx, dir, hold); err == nil {
+			err = ErrNotCached
+		}
 	}
-	stored.Disk, stored.hold = filepath.Join(dir, diskFile), hold
-	stored.touch()
-	return &stored.Image, nil
+	if err != nil {
+		return nil, errors.Join(err, release(hold))
+	}
+	// What was checked by its path may be a successor of what is held.
+	if !stillAt(dir, hold) {
+		_ = release(hold)
+		return c.openBuild(ctx, dir)
+	}
+	img.hold = hold
+	img.touch()
+	return img, nil
 }
 
-// record is what is stored beside a disk.
-type record struct {
-	Image
-	DiskSize int64
+func (c *cache) checkBuild(ctx context.Context, dir string) (*Image, error) {
+	stored, err := readRecord(dir)
+	if err != nil {
+		return nil, err
+	}
+	if filepath.Base(c.buildDir(stored.Digest)) != filepath.Base(dir) {
+		return nil, fmt.Errorf("%w: %s holds another image", cachefile.ErrDamaged, dir)
+	}
+	stored.Disk = filepath.Join(dir, diskFile)
+	c.progress.BeginQuietly("Checking the root disk", stored.DiskSize)
+	if stored.Checked, err = cachefile.OpenDisk(stored.Disk, stored.DiskDigest, c.meter(ctx)); err != nil {
+		return nil, err
+	}
+	if stored.Sum == "" {
+		// Failing, as in a cache that is read-only, leaves the record as it was.
+		_ = stored.write(dir)
+	}
+	return &stored.Image, nil
 }
 
 // touch notes a use. Failing to only makes the build look older than it is.
@@ -152,17 +177,35 @@ func lockFolder(dir string, how int) (*os.File, error) {
 	if err := syscall.Flock(int(f.Fd()), how); err != nil {
 		return nil, errors.Join(fmt.Errorf("lock %s: %w", dir, err), f.Close())
 	}
-	locked, err := f.Stat()
-	current, currentErr := os.Stat(dir)
-	if err != nil || currentErr != nil || !os.SameFile(locked, current) {
+	if !stillAt(dir, f) {
 		return nil, errors.Join(fs.ErrNotExist, release(f))
 	}
 	return f, nil
 }
 
+// stillAt reports whether dir names the open folder f.
+func stillAt(dir string, f *os.File) bool {
+	open, err := f.Stat()
+	current, currentErr := os.Stat(dir)
+	return err == nil && currentErr == nil && os.SameFile(open, current)
+}
+
 // release unlocks before it closes, since a child between fork and exec shares the descriptor.
 func release(f *os.File) error {
 	return errors.Join(syscall.Flock(int(f.Fd()), syscall.LOCK_UN), f.Close())
+}
+
+// discardHeld discards dir only if it is still the held folder, and not what another builder has made since.
+func (c *cache) discardHeld(ctx context.Context, dir string, hold *os.File) error {
+	unlock, err := cachefile.Lock(ctx, filepath.Join(c.builds, "..", "discard"+lockSuffix))
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	if !stillAt(dir, hold) {
+		return nil
+	}
+	return c.discard(dir)
 }
 
 // discard takes a build out of sight in one step, and then removes it.

@@ -59,15 +59,16 @@ func TestAStoredRootKeepsItsBasesDefaultsAndIsFoundByBaseAndKey(t *testing.T) {
 	stored := must(FromTar(t.Context(), base, "pip install", bytes.NewReader(tarOf(file("a", "1").owned(0o600, 1000, 5))), s.Options))
 	defer stored.Close()
 	expectDisk(t, stored, map[string]string{"/a": "600 1000:5 1", "/w": plainDir})
-	found := must(Lookup(base, "pip install", s.Options))
+	found := must(Lookup(t.Context(), base, "pip install", s.Options))
 	defer found.Close()
 	want := *base
 	want.Digest, want.Disk, want.DiskDigest, want.hold = stored.Digest, stored.Disk, stored.DiskDigest, found.hold
+	want.Checked = found.Checked
 	if !reflect.DeepEqual(*found, want) || stored.Digest == base.Digest {
 		t.Errorf("found %+v, want %+v", found, want)
 	}
 	for key, other := range map[string]*Image{"npm install": base, "pip install": {Digest: "sha256:2"}} {
-		if _, err := Lookup(other, key, s.Options); !errors.Is(err, ErrNotCached) {
+		if _, err := Lookup(t.Context(), other, key, s.Options); !errors.Is(err, ErrNotCached) {
 			t.Errorf("%s on %s: %v", key, other.Digest, err)
 		}
 	}

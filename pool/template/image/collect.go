@@ -64,7 +64,9 @@ func (c *cache) collectKeys() error {
 			continue
 		}
 		lock := flock.New(key + lockSuffix)
-		if free, _ := lock.TryLock(); free {
+		free, lockErr := lock.TryLock()
+		err = errors.Join(err, lockErr)
+		if free {
 			err = errors.Join(err, os.RemoveAll(key), os.RemoveAll(lock.Path()), lock.Unlock())
 		}
 	}

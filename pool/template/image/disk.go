@@ -43,7 +43,7 @@ func (t *tree) addStandardFolders(workDir string) error {
 	return nil
 }
 
-// writeDisk writes the tree to a new file as ext4, and reports the bytes written to progress.
+// writeDisk writes the tree to a new file as ext4, and reports the bytes of contents written to progress.
 func (t *tree) writeDisk(file string, progress func(n int) error) (err error) {
 	disk, err := os.OpenFile(file, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
@@ -56,14 +56,14 @@ func (t *tree) writeDisk(file string, progress func(n int) error) (err error) {
 	go func() {
 		defer close(sent)
 		out := bufio.NewWriterSize(w, len(t.buf))
-		s := serializer{tree: t, out: tar.NewWriter(out), written: map[*node]string{}}
+		s := serializer{tree: t, out: tar.NewWriter(out), written: map[*node]string{}, progress: progress}
 		err := s.write(".", t.root)
 		if err == nil {
 			err = errors.Join(s.out.Close(), out.Flush())
 		}
 		w.CloseWithError(err)
 	}()
-	err = tar2ext4.ConvertTarToExt4(watch(r, progress), disk, tar2ext4.MaximumDiskSize(maxDisk))
+	err = tar2ext4.ConvertTarToExt4(watch(r, func(int) error { return progress(0) }), disk, tar2ext4.MaximumDiskSize(maxDisk))
 	r.CloseWithError(io.ErrClosedPipe)
 	<-sent
 	if err != nil {
@@ -72,12 +72,30 @@ func (t *tree) writeDisk(file string, progress func(n int) error) (err error) {
 	return sortXattrBlocks(disk)
 }
 
+// contentSize is the size of the files at and below n, less those in counted, to which it adds those with several names.
+func (n *node) contentSize(counted map[*node]bool) int64 {
+	if counted[n] {
+		return 0
+	}
+	if n.linked {
+		counted[n] = true
+	}
+	size := n.size
+	if n.folder != nil {
+		for _, child := range n.children {
+			size += child.contentSize(counted)
+		}
+	}
+	return size
+}
+
 // serializer writes a tree as the tar that tar2ext4 converts faithfully: each name once, after its
 // folder and in sorted order, with no symlink on the way to it.
 type serializer struct {
 	*tree
-	out     *tar.Writer
-	written map[*node]string // the first name of each node that has several
+	out      *tar.Writer
+	written  map[*node]string // the first name of each node that has several
+	progress func(n int) error
 }
 
 func (s *serializer) write(name string, n *node) error {
@@ -119,7 +137,7 @@ func (s *serializer) writeContents(n *node) error {
 		return err
 	}
 	defer body.Close()
-	copied, err := io.CopyBuffer(s.out, struct{ io.Reader }{body}, s.buf)
+	copied, err := io.CopyBuffer(s.out, watch(body, s.progress), s.buf)
 	if errors.Is(err, tar.ErrWriteTooLong) || err == nil && copied != n.size {
 		return fmt.Errorf("%s changed while it was being read", n.hostPath)
 	}

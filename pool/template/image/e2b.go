@@ -21,7 +21,7 @@ var e2bRecipe = debian.Recipe(
 func (c *cache) e2bBase(ctx context.Context) (*Image, error) {
 	defaults := Image{User: "user", WorkDir: "/home/user", Env: []string{defaultPath + ":/home/user/.local/bin", "LANG=C.UTF-8"}}
 	return c.once(ctx, fmt.Sprintf("e2b-base %q %q", e2bRecipe, defaults.Env), func(b *build) (*Image, error) {
-		b.say("Building %s from this host's apt sources, once", E2BBase)
+		b.progress.Begin("Building "+E2BBase+" from this host's apt sources, once", 0)
 		rootfs, t := filepath.Join(b.dir, "rootfs.tar"), b.newTree()
 		if err := debian.Bootstrap(ctx, e2bRecipe, rootfs); err != nil {
 			return nil, err

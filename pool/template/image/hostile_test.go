@@ -189,7 +189,7 @@ func TestABuildThatIsCancelledOrLosesItsInputLeavesNothing(t *testing.T) {
 	if _, err := FromTar(t.Context(), &Image{}, "k", failing, s.Options); !errors.Is(err, lost) {
 		t.Errorf("failing input: %v", err)
 	}
-	if _, err := Lookup(&Image{}, "k", s.Options); !errors.Is(err, ErrNotCached) || len(s.builds()) > 0 {
+	if _, err := Lookup(t.Context(), &Image{}, "k", s.Options); !errors.Is(err, ErrNotCached) || len(s.builds()) > 0 {
 		t.Errorf("lookup: %v; builds: %v", err, s.builds())
 	}
 }

@@ -16,6 +16,9 @@ import (
 	"io"
 	"os"
 	"strings"
+	"time"
+
+	"github.com/warmpool/warmpool/pool/template/internal/cachefile"
 )
 
 // The built-in images.
@@ -42,9 +45,11 @@ type Options struct {
 	Progress io.Writer // gets whole lines, and none for a cached image; may be nil
 }
 
-func (o Options) say(format string, args ...any) {
-	if o.Progress != nil {
-		fmt.Fprintf(o.Progress, format+"\n", args...)
+// meter returns a counter of the current step's bytes, which ends the step with ctx.
+func (c *cache) meter(ctx context.Context) func(n int) error {
+	return func(n int) error {
+		c.progress.Add(n)
+		return ctx.Err()
 	}
 }
 
@@ -59,6 +64,8 @@ type Image struct {
 	Env        []string // KEY=value, PATH among them
 	User       string   // as in a Dockerfile: user, uid, user:group or uid:gid; empty means root
 	WorkDir    string   // absolute, and present on the disk
+	// Checked is the disk as it was when it matched DiskDigest.
+	Checked cachefile.File `json:"-"`
 
 	hold *os.File // the build's folder, under a shared lock
 }
@@ -111,8 +118,9 @@ func FromTar(ctx context.Context, base *Image, key string, root io.Reader, opts 
 		return nil, err
 	}
 	img, err := c.once(ctx, derivedKey(base, key), func(b *build) (*Image, error) {
+		b.progress.Begin("Reading the guest's files", 0)
 		t := b.newTree()
-		if err := t.addArchive(ctx, root); err != nil {
+		if err := t.addArchive(ctx, watch(root, b.meter(ctx))); err != nil {
 			return nil, err
 		}
 		if len(t.root.children) == 0 {
@@ -128,17 +136,32 @@ func FromTar(ctx context.Context, base *Image, key string, root io.Reader, opts 
 }
 
 // Lookup returns what FromTar stored for base and key, or ErrNotCached.
-func Lookup(base *Image, key string, opts Options) (*Image, error) {
+func Lookup(ctx context.Context, base *Image, key string, opts Options) (*Image, error) {
 	c, err := openCache(opts)
 	if err != nil {
 		return nil, err
 	}
-	img, err := c.lookup(derivedKey(base, key))
+	img, err := c.lookup(ctx, derivedKey(base, key))
 	if err != nil {
 		return nil, err
 	}
 	img.Ref = base.Ref
 	return img, nil
+}
+
+// Rehash reads the whole disk, unless that was just done, and fails if it no longer has its digest.
+// The next Resolve then makes it again.
+func (img *Image) Rehash(ctx context.Context, opts Options) error {
+	if !img.Checked.OlderThan(time.Minute) {
+		return nil
+	}
+	c, err := openCache(opts)
+	if err != nil {
+		return err
+	}
+	c.progress.BeginQuietly("Checking the root disk", 0)
+	_, err = img.Checked.Rehash(c.meter(ctx))
+	return err
 }
 
 func derivedKey(base *Image, key string) string { return "derived " + base.Digest + " " + key }

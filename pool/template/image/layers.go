@@ -37,7 +37,7 @@ func (b *build) fromManifest(ctx context.Context, from store, digest v1.Hash) (*
 	if err != nil {
 		return nil, err
 	}
-	if img, err := openBuild(b.buildDir(digest.String())); !errors.Is(err, ErrNotCached) {
+	if img, err := b.openBuild(ctx, b.buildDir(digest.String())); !errors.Is(err, ErrNotCached) {
 		return img, err
 	}
 	if !manifest.Config.MediaType.IsConfig() {
@@ -124,10 +124,12 @@ func (b *build) fromLayers(ctx context.Context, digest string, config *v1.Config
 		}
 	}
 	t := b.newTree()
+	b.progress.Begin(fmt.Sprintf("Reading layer 1 of %d", len(layers)), packed.bytes)
 	for i, l := range layers {
 		t.layer = i + 1
 		step := fmt.Sprintf("layer %d of %d", t.layer, len(layers))
-		if err := t.addLayer(ctx, l, config.RootFS.DiffIDs[i], b.meter(ctx, "Reading "+step, l.size)); err != nil {
+		b.progress.Describe("Reading " + step)
+		if err := t.addLayer(ctx, l, config.RootFS.DiffIDs[i], b.meter(ctx)); err != nil {
 			return nil, fmt.Errorf("%s: %w", step, err)
 		}
 	}

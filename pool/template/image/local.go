@@ -8,11 +8,9 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"time"
-)
 
-// clockTick is longer than the step of the clock that stamps files.
-const clockTick = 20 * time.Millisecond
+	"github.com/warmpool/warmpool/pool/template/internal/cachefile"
+)
 
 // local resolves a folder or an archive. pick names one of several images in it.
 func (c *cache) local(ctx context.Context, source, pick string) (*Image, error) {
@@ -23,6 +21,7 @@ func (c *cache) local(ctx context.Context, source, pick string) (*Image, error) 
 	if err != nil {
 		return nil, err
 	}
+	c.progress.BeginQuietly("Looking for changes in "+source, 0)
 	stamp, err := fingerprint(ctx, source)
 	if err != nil {
 		return nil, err
@@ -49,8 +48,7 @@ func fingerprint(ctx context.Context, source string) (string, error) {
 		fmt.Fprintf(sum, "%q %d %d %d %d\n", name, stat.Ino, stat.Size, stat.Mtim.Nano(), stat.Ctim.Nano())
 		return nil
 	})
-	// A second write within one tick leaves ctime as it was, so let the tick pass before reading.
-	time.Sleep(min(clockTick, time.Until(time.Unix(0, newest).Add(clockTick))))
+	cachefile.AwaitTick(newest)
 	return fmt.Sprintf("%x", sum.Sum(nil)), err
 }
 
@@ -60,7 +58,7 @@ func (b *build) read(ctx context.Context, t *tree, source string) error {
 	case err != nil:
 		return err
 	case info.IsDir():
-		b.say("Reading %s", source)
+		b.progress.Begin("Reading "+source, 0)
 		return t.addFolder(ctx, source)
 	case !info.Mode().IsRegular():
 		return errors.New("neither a file nor a folder")
@@ -70,5 +68,6 @@ func (b *build) read(ctx context.Context, t *tree, source string) error {
 		return err
 	}
 	defer f.Close()
-	return t.addArchive(ctx, watch(f, b.meter(ctx, "Reading "+source, info.Size())))
+	b.progress.Begin("Reading "+source, info.Size())
+	return t.addArchive(ctx, watch(f, b.meter(ctx)))
 }

@@ -53,17 +53,18 @@ func (c *cache) pull(ctx context.Context, ref string) (*Image, error) {
 func (c *cache) pullTag(ctx context.Context, from *registry, tag name.Tag) (*Image, error) {
 	key := "tag " + tag.Name()
 	asking := ctx
-	cached, _ := c.lookup(key) // whatever is wrong with the cache shows again below
+	cached, _ := c.lookup(ctx, key) // whatever is wrong with the cache shows again below
 	if cached != nil {
 		var cancel context.CancelFunc
 		asking, cancel = context.WithTimeout(ctx, recheckTimeout)
 		defer cancel()
 		defer cached.Close()
 	}
+	c.progress.BeginQuietly("Asking the registry for "+tag.Name(), 0)
 	digest, err := from.digestOf(asking, tag)
 	if err != nil && cached != nil && ctx.Err() == nil {
-		c.say("Using the cached %s (%s), since the registry did not confirm it: %v", tag, cached.Digest, from.explain(err))
-		return openBuild(c.buildDir(cached.Digest))
+		c.progress.Say("Using the cached %s (%s), since the registry did not confirm it: %v", tag, cached.Digest, from.explain(err))
+		return c.openBuild(ctx, c.buildDir(cached.Digest))
 	} else if err != nil {
 		return nil, err
 	}
@@ -81,7 +82,7 @@ func (c *cache) pullDigest(ctx context.Context, from *registry, digest string) (
 	}
 	pinned := from.repo.Digest(digest).Name()
 	return c.once(ctx, "pinned "+pinned, func(b *build) (*Image, error) {
-		b.say("Pulling %s", pinned)
+		b.progress.Begin("Pulling "+pinned, 0)
 		return b.fromManifest(ctx, from, hash)
 	})
 }

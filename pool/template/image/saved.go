@@ -101,7 +101,7 @@ func (b *build) fromSaved(ctx context.Context, files *tree, saved []savedImage, 
 	if err != nil {
 		return nil, err
 	}
-	if img, err := openBuild(b.buildDir(id)); !errors.Is(err, ErrNotCached) {
+	if img, err := b.openBuild(ctx, b.buildDir(id)); !errors.Is(err, ErrNotCached) {
 		return img, err
 	}
 	var layers []layer

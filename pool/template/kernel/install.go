@@ -15,6 +15,7 @@ import (
 	"strings"
 
 	"github.com/warmpool/warmpool/pool/template/internal/cachefile"
+	"github.com/warmpool/warmpool/pool/template/internal/progress"
 )
 
 var (
@@ -26,13 +27,29 @@ var (
 	hostModules = []string{"kvm_amd", "kvm_intel", "9p", "9pnet_virtio", "virtiofs", "virtio_pci", "loop"}
 )
 
-// Install unpacks the distribution's kernel into cacheDir, unless it is already there, and tells
-// progress (which may be nil) what it does. It needs no root, and installs nothing on the host.
+// Install unpacks the distribution's kernel into cacheDir, unless a sound one is there, and tells
+// out (which may be nil) what it does. It needs no root, and installs nothing on the host.
 // Several processes may call it at once.
-func Install(ctx context.Context, cacheDir string, progress io.Writer) (*Kernel, error) {
-	if progress == nil {
-		progress = io.Discard
+//
+// A kernel that fails its check and cannot be fetched again is still returned, so that a service can
+// start and adopt its leases. Reopen refuses it, so no template is built from it.
+func Install(ctx context.Context, cacheDir string, out io.Writer) (*Kernel, error) {
+	k, err := openOrInstall(ctx, cacheDir, out)
+	if err == nil || ctx.Err() != nil {
+		return k, err
 	}
+	k, absent := openUnchecked(cacheDir)
+	if absent != nil {
+		return nil, err
+	}
+	progress.To(out).Say("No template can be built on the cached guest kernel: %v", err)
+	return k, nil
+}
+
+func openOrInstall(ctx context.Context, cacheDir string, out io.Writer) (*Kernel, error) {
+	reporter, stop := progress.Start(out)
+	defer stop()
+	reporter.BeginQuietly("Checking the guest kernel, or waiting for another download of it", 0)
 	dir, err := filepath.Abs(filepath.Join(cacheDir, installDir))
 	if err != nil {
 		return nil, err
@@ -42,18 +59,29 @@ func Install(ctx context.Context, cacheDir string, progress io.Writer) (*Kernel,
 		return nil, err
 	}
 	defer unlock()
-	if k, err := Open(cacheDir); err == nil {
+	k, err := Open(cacheDir)
+	if err == nil {
 		return k, nil
 	}
-	if err := install(ctx, dir, progress); err != nil {
+	if !errors.Is(err, ErrNotInstalled) {
+		reporter.Say("The cached guest kernel is fetched again, since it cannot be trusted: %v", err)
+	}
+	if err := install(ctx, dir, reporter); err != nil {
 		return nil, fmt.Errorf("install the guest kernel: %w", err)
 	}
 	return Open(cacheDir)
 }
 
-func install(ctx context.Context, dir string, progress io.Writer) error {
-	work := dir + ".partial"
-	if err := errors.Join(os.RemoveAll(dir), os.RemoveAll(work), os.Mkdir(work, 0o700)); err != nil {
+// install leaves what is in dir until its replacement is whole.
+func install(ctx context.Context, dir string, reporter *progress.Reporter) error {
+	partial := dir + ".partial"
+	if err := errors.Join(os.RemoveAll(partial), os.Mkdir(partial, 0o700)); err != nil {
+		return err
+	}
+	defer os.Remove(partial)
+	// A name of its own: if the cache is deleted meanwhile, so is the lock, and another may begin.
+	work, err := os.MkdirTemp(partial, "")
+	if err != nil {
 		return err
 	}
 	defer os.RemoveAll(work)
@@ -62,11 +90,11 @@ func install(ctx context.Context, dir string, progress io.Writer) error {
 	if err != nil {
 		return err
 	}
-	fmt.Fprintf(progress, "Downloading the guest kernel: %s (nothing is installed on this host)\n", strings.Join(packages, ", "))
+	reporter.Begin("Downloading the guest kernel: "+strings.Join(packages, ", ")+" (nothing is installed on this host)", 0)
 	if _, err := run(ctx, work, "apt-get", append([]string{"download"}, packages...)...); err != nil {
 		return fmt.Errorf("%w; if the package lists are old, run `sudo apt-get update`", err)
 	}
-	fmt.Fprintf(progress, "Unpacking it into %s\n", dir)
+	reporter.Begin("Unpacking it into "+dir, 0)
 	archives, err := os.ReadDir(work)
 	if err != nil {
 		return err
@@ -78,6 +106,12 @@ func install(ctx context.Context, dir string, progress io.Writer) error {
 	}
 	kept := filepath.Join(work, installDir)
 	if err := keepNeeded(filepath.Join(work, "root"), kept); err != nil {
+		return err
+	}
+	if err := cachefile.WriteManifest(kept); err != nil {
+		return err
+	}
+	if err := os.RemoveAll(dir); err != nil {
 		return err
 	}
 	return os.Rename(kept, dir)

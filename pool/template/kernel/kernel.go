@@ -4,6 +4,7 @@ package kernel
 
 import (
 	"bytes"
+	"context"
 	"crypto/sha256"
 	"encoding/binary"
 	"errors"
@@ -14,6 +15,7 @@ import (
 	"path/filepath"
 	"regexp"
 
+	"github.com/warmpool/warmpool/pool/template/internal/cachefile"
 	"github.com/warmpool/warmpool/pool/template/internal/decompress"
 )
 
@@ -30,6 +32,7 @@ type Kernel struct {
 	Digest  string // "sha256:…" of Image
 
 	modulesDir string // empty when all is built in
+	cacheDir   string // empty for an operator's own
 }
 
 // Names in the cache.
@@ -39,14 +42,37 @@ const (
 	modulesName = "modules"
 )
 
-// Open returns the kernel that Install put in cacheDir.
+// Open returns the kernel that Install put in cacheDir, once it and its modules have matched their digests.
 func Open(cacheDir string) (*Kernel, error) {
+	k, err := openUnchecked(cacheDir)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := cachefile.OpenFolder(filepath.Join(cacheDir, installDir)); err != nil {
+		return nil, err
+	}
+	return k, nil
+}
+
+func openUnchecked(cacheDir string) (*Kernel, error) {
 	dir := filepath.Join(cacheDir, installDir)
 	k, err := OpenCustom(filepath.Join(dir, imageFile), filepath.Join(dir, modulesName))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, fmt.Errorf("%w in %s: run `warmpool setup`", ErrNotInstalled, dir)
+	} else if err != nil {
+		return nil, err
 	}
-	return k, err
+	k.cacheDir = cacheDir
+	return k, nil
+}
+
+// Reopen returns the kernel as it is now, for a template to be built from. One from the cache is
+// checked against its digests, and fetched again if it has gone or changed.
+func (k *Kernel) Reopen(ctx context.Context, progress io.Writer) (*Kernel, error) {
+	if k.cacheDir == "" {
+		return OpenCustom(k.Image, k.modulesDir)
+	}
+	return openOrInstall(ctx, k.cacheDir, progress)
 }
 
 // OpenCustom returns an operator's own kernel. modulesDir is its /lib/modules/RELEASE folder, or
