@@ -3,10 +3,12 @@ package node
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"maps"
 	"reflect"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/cenkalti/backoff/v4"
@@ -32,17 +34,36 @@ type Template struct {
 	SetupEgress policy.Policy
 }
 
-// builder brings one template to its newest settings. While it runs, its goroutine owns the fields below stop.
+// builder brings one template to its newest settings, and builds it again when its files are damaged.
 type builder struct {
 	node *Node
 	name string
-	stop func()
+	// stop ends the builder for good. It, running and downSince are guarded by Node.reloading.
+	stop      func()
+	running   bool
+	downSince time.Time
 	// tried is closed by settle.
 	tried  chan struct{}
 	settle func()
-	// built and ladder are what the pool was last given.
-	built  *template.Template
-	ladder *reset.Ladder
+	// again holds a request for one more build.
+	again chan struct{}
+
+	// mu guards the newest settings, and how to end a build of older ones.
+	mu        sync.Mutex
+	wanted    Template
+	interrupt context.CancelFunc
+
+	// current is what the pool was last given. Only the builder's goroutine stores it.
+	current atomic.Pointer[version]
+}
+
+// version is one build of a template.
+type version struct {
+	settings Template
+	built    *template.Template
+	ladder   *reset.Ladder
+	// unwatch ends the watch over its files, and waits for it.
+	unwatch func()
 }
 
 func (n *Node) templates() map[string]*service.Template { return *n.catalog.Load() }
@@ -58,6 +79,7 @@ func (n *Node) publish(change func(map[string]*service.Template)) {
 // Reload makes these the node's templates. Their terms apply to new leases at
 // once. Each is built in the background and, if it changed, takes over when it
 // has instances ready; until then, or if it never has, the old version serves.
+// A build that is under way goes on, unless what it builds has changed.
 func (n *Node) Reload(templates []Template) {
 	n.reloading.Lock()
 	defer n.reloading.Unlock()
@@ -65,8 +87,8 @@ func (n *Node) Reload(templates []Template) {
 		return
 	}
 	for name, b := range n.builders {
-		b.stop()
 		if !slices.ContainsFunc(templates, func(t Template) bool { return t.Build.Name == name }) {
+			b.stop()
 			delete(n.builders, name)
 			n.publish(func(catalog map[string]*service.Template) { delete(catalog, name) })
 			_ = n.pool.Remove(name) // The pool does not know one that was never built.
@@ -76,7 +98,7 @@ func (n *Node) Reload(templates []Template) {
 	for _, t := range templates {
 		t.Pool.Name, t.Build.RunDir, t.Build.SetupNetwork = t.Build.Name, n.path(InstancesDir), n.broker.Setup(t.SetupEgress)
 		t.Terms.Caps = t.Build.Caps
-		n.builderOf(t).start(t)
+		n.builderOf(t).want(t)
 	}
 }
 
@@ -84,7 +106,10 @@ func (n *Node) builderOf(t Template) *builder {
 	name := t.Build.Name
 	if n.builders[name] == nil {
 		tried := make(chan struct{})
-		n.builders[name] = &builder{node: n, name: name, stop: func() {}, tried: tried, settle: sync.OnceFunc(func() { close(tried) })}
+		n.builders[name] = &builder{
+			node: n, name: name, stop: func() {}, interrupt: func() {}, again: make(chan struct{}, 1),
+			tried: tried, settle: sync.OnceFunc(func() { close(tried) }),
+		}
 	}
 	return n.builders[name]
 }
@@ -101,56 +126,156 @@ func (b *builder) update(change func(*service.Template)) {
 	})
 }
 
-func (b *builder) start(t Template) {
+// want asks for a build of t. One of the same settings is let finish first; the next then finds it in
+// the cache, unless the image has changed meanwhile.
+func (b *builder) want(t Template) {
 	b.update(func(entry *service.Template) {
-		if entry.Terms = t.Terms; b.built == nil {
+		entry.Terms = t.Terms
+		if b.current.Load() == nil {
 			entry.Driver, entry.Level = t.Build.Driver.Info(), t.Build.Level
 		}
 	})
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.running && !sameBuild(b.wanted, t) {
+		b.interrupt()
+	}
+	b.wanted = t
+	b.requestBuild()
+	if !b.running {
+		b.running, b.stop = true, inBackground(b.run)
+	}
+}
+
+func (b *builder) requestBuild() {
+	select {
+	case b.again <- struct{}{}:
+	default:
+	}
+}
+
+// inBackground runs work until stop, which waits for it.
+func inBackground(work func(context.Context)) (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
-	b.stop = func() {
+	running.Go(func() { work(ctx) })
+	return func() {
 		cancel()
 		running.Wait()
 	}
-	running.Go(func() { b.run(ctx, t) })
 }
 
-func (b *builder) run(ctx context.Context, t Template) {
-	log := b.node.config.Logger.With("template", b.name)
+func (b *builder) log() *slog.Logger { return b.node.config.Logger.With("template", b.name) }
+
+func (b *builder) run(ctx context.Context) {
+	defer func() {
+		if v := b.current.Load(); v != nil {
+			v.unwatch()
+		}
+	}()
 	pauses := backoff.NewExponentialBackOff(backoff.WithMaxInterval(30*time.Second), backoff.WithMaxElapsedTime(0))
-	err := backoff.RetryNotify(func() error { return b.build(ctx, t) }, backoff.WithContext(pauses, ctx), func(err error, pause time.Duration) {
-		log.ErrorContext(ctx, "template not built", "error", err, "retry_in", pause.Round(time.Millisecond))
-		b.update(func(entry *service.Template) { entry.Failure, entry.RetryAt = err, time.Now().Add(pause) })
-		b.settle()
-	})
-	if err != nil {
-		return
+	var retry <-chan time.Time
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-b.again:
+			pauses.Reset()
+		case <-retry:
+		}
+		retry = nil
+		if err := b.attempt(ctx); err != nil {
+			pause := pauses.NextBackOff()
+			retry = time.After(pause)
+			b.log().ErrorContext(ctx, "template not built", "error", err, "retry_in", pause.Round(time.Millisecond))
+			b.update(func(entry *service.Template) { entry.Failure, entry.RetryAt = err, time.Now().Add(pause) })
+			b.settle()
+		}
 	}
-	b.update(func(entry *service.Template) {
-		entry.Driver, entry.Level, entry.ImageDigest, entry.Failure = b.built.Driver, b.built.Config.Level, b.built.ImageDigest, nil
-	})
+}
+
+// attempt builds the newest settings once. Being interrupted is no failure.
+func (b *builder) attempt(ctx context.Context) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	b.mu.Lock()
+	t := b.wanted
+	b.interrupt = cancel
+	b.mu.Unlock()
+
+	err := b.build(ctx, t)
+	if v := b.current.Load(); err != nil && v != nil && v.built.Check() != nil && !sameBuild(v.settings, t) {
+		// The old version is to serve while the new one does not build.
+		err = errors.Join(err, b.build(ctx, v.settings))
+	}
+	if err != nil {
+		if ctx.Err() != nil {
+			return nil
+		}
+		return err
+	}
 	b.settle()
 	if _, err := template.Collect(t.Build.CacheDir, cacheIdle); err != nil {
-		log.WarnContext(ctx, "unused builds not removed", "error", err)
+		b.log().WarnContext(ctx, "unused builds not removed", "error", err)
 	}
+	return nil
 }
 
 func (b *builder) build(ctx context.Context, t Template) error {
-	n := b.node
 	built, err := template.Build(ctx, t.Build)
 	if err != nil {
 		return err
 	}
-	if b.built != nil && sameInstances(b.built, built) {
-		return errors.Join(built.Close(), n.pool.Set(t.Pool, b.ladder))
+	if err := b.serve(b.withNewestSizes(t), built); err != nil {
+		return err
+	}
+	b.update(func(entry *service.Template) {
+		entry.Driver, entry.Level, entry.ImageDigest, entry.Failure = built.Driver, built.Config.Level, built.ImageDigest, nil
+	})
+	return nil
+}
+
+// withNewestSizes takes up a reload that came during t's build and let it go on.
+func (b *builder) withNewestSizes(t Template) Template {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if sameBuild(b.wanted, t) {
+		return b.wanted
+	}
+	return t
+}
+
+// serve gives the pool a build, unless the one that it has would do.
+func (b *builder) serve(t Template, built *template.Template) error {
+	n, old := b.node, b.current.Load()
+	sound := old != nil && old.built.Check() == nil
+	if sound && sameInstances(old.built, built) {
+		if err := errors.Join(built.Close(), n.pool.Set(t.Pool, old.ladder)); err != nil {
+			return err
+		}
+		b.current.Store(&version{t, old.built, old.ladder, old.unwatch})
+		return nil
 	}
 	ladder := reset.New(n.ladder(built))
 	if err := n.pool.Set(t.Pool, ladder); err != nil {
 		return errors.Join(err, ladder.Close())
 	}
-	b.built, b.ladder = built, ladder
+	if old != nil {
+		old.unwatch()
+		if !sound && sameBuild(old.settings, t) {
+			old.built.ReplaceBy(built)
+		}
+	}
+	b.current.Store(&version{t, built, ladder, inBackground(func(ctx context.Context) { b.watch(ctx, built) })})
 	return nil
+}
+
+func (b *builder) watch(ctx context.Context, built *template.Template) {
+	if err := built.Watch(ctx); err != nil {
+		b.log().ErrorContext(ctx, "template is being rebuilt, and hands out nothing until then", "error", err)
+		b.update(func(entry *service.Template) { entry.Failure, entry.RetryAt = err, time.Now() })
+		b.requestBuild()
+	}
 }
 
 func (n *Node) ladder(t *template.Template) reset.Config {
@@ -161,4 +286,15 @@ func (n *Node) ladder(t *template.Template) reset.Config {
 func sameInstances(a, b *template.Template) bool {
 	return a.SnapshotDigest == b.SnapshotDigest && a.Root == b.Root && a.Config.Caps == b.Config.Caps && a.Config.Level == b.Config.Level &&
 		slices.Equal(a.Config.Warmup, b.Config.Warmup) && reflect.DeepEqual(a.Cell, b.Cell) && reflect.DeepEqual(a.Driver, b.Driver)
+}
+
+// sameBuild reports whether building a and building b are the same work.
+func sameBuild(a, b Template) bool {
+	plain := func(t Template) []any {
+		// Every reload makes these three anew.
+		build := t.Build
+		build.Driver, build.SetupNetwork, build.Progress = nil, nil, nil
+		return []any{build, t.Build.Driver.Info(), t.SetupEgress}
+	}
+	return reflect.DeepEqual(plain(a), plain(b))
 }
