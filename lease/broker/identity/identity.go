@@ -7,9 +7,11 @@ import (
 	"crypto"
 	"crypto/rand"
 	"crypto/rsa"
+	"crypto/sha256"
 	"encoding/base64"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"net/http"
 	"net/url"
 	"sync"
@@ -31,6 +33,8 @@ const (
 	// clockSkew is how far behind a verifier's clock may be.
 	clockSkew = 30 * time.Second
 	maxForm   = 16 << 10
+	// maxSub is the longest sub that Google Cloud takes.
+	maxSub = 127
 )
 
 // Holder is who a token is for.
@@ -43,6 +47,22 @@ type Holder struct {
 	RunID    string `json:"run_id,omitempty"`
 	// Grant names the authority that the token ends with.
 	Grant string `json:"sid"`
+}
+
+// sub names the holder. Its parts are escaped, so that no name can pass for another
+// under a verifier's pattern, nor for the digest that stands for parts which do not fit.
+func (h Holder) sub() string {
+	tenant := "tenant:" + url.QueryEscape(h.Tenant) + ":"
+	template := tenant + "template:" + url.QueryEscape(h.Template) + ":subject:"
+	whole := template + url.QueryEscape(h.Subject)
+	if len(whole) <= maxSub {
+		return whole
+	}
+	digest := fmt.Sprintf("sha256:%.16x", sha256.Sum256([]byte(whole)))
+	if len(template+digest) <= maxSub {
+		return template + digest
+	}
+	return tenant + digest
 }
 
 // Claims are a token's contents.
@@ -101,12 +121,9 @@ func (i *Issuer) Issue(holder Holder, audience string, expiry time.Time) (string
 	if err != nil {
 		return "", err
 	}
-	// Escaped, so that no name can pass for another under a verifier's pattern.
-	subject := "tenant:" + url.QueryEscape(holder.Tenant) + ":template:" + url.QueryEscape(holder.Template) +
-		":subject:" + url.QueryEscape(holder.Subject)
 	now := time.Now()
 	return jwt.Signed(signer).Claims(Claims{Holder: holder, Claims: jwt.Claims{
-		Issuer: i.url, Subject: subject, Audience: jwt.Audience{audience}, ID: rand.Text(),
+		Issuer: i.url, Subject: holder.sub(), Audience: jwt.Audience{audience}, ID: rand.Text(),
 		IssuedAt: jwt.NewNumericDate(now), NotBefore: jwt.NewNumericDate(now.Add(-clockSkew)), Expiry: jwt.NewNumericDate(expiry),
 	}}).Serialize()
 }
