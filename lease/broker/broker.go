@@ -5,7 +5,8 @@
 //
 // A Grant is one lease's authority: its policy, its secrets and its token.
 // Revoking it takes effect on the host, at once, with no help from the guest.
-// Everything that a guest sends is bounded in size, rate and time.
+// Everything that a guest sends is bounded in size, rate and time, and all
+// that it makes the broker hold is counted against its tenant.
 package broker
 
 import (
@@ -14,6 +15,7 @@ import (
 	"crypto/x509"
 	"fmt"
 	"log/slog"
+	"math"
 	"net"
 	"net/http"
 	"net/netip"
@@ -23,6 +25,7 @@ import (
 	"runtime"
 	"strings"
 	"sync"
+	"syscall"
 	"weak"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -61,6 +64,8 @@ type Config struct {
 	Proxy, NoProxy string
 	// UpstreamRoots are PEM files that the broker trusts beside the host's roots.
 	UpstreamRoots []string
+	// Descriptors is how many the service may open. It is the process's limit unless set.
+	Descriptors int
 	// Resolver and Dialer are the host's own unless set.
 	Resolver   Resolver
 	Dialer     Dialer
@@ -81,6 +86,9 @@ type Broker struct {
 	control *Grant
 	denials *prometheus.CounterVec
 	bytes   *prometheus.CounterVec
+	// shares has a *tenantShare for each tenant, with a part of descriptors.
+	shares      sync.Map
+	descriptors int
 
 	// mu is never held while a grant's is taken.
 	mu     sync.Mutex
@@ -105,6 +113,11 @@ func New(config Config) (*Broker, error) {
 			Name: "warmpool_egress_bytes_total", Help: "Bytes that leases sent to and received from the broker, on connections that have ended.",
 		}, []string{"template", "direction"}),
 	}
+	var files syscall.Rlimit
+	if err := syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files); err != nil {
+		return nil, fmt.Errorf("read the limit on descriptors: %w", err)
+	}
+	b.descriptors = cmp.Or(config.Descriptors, int(min(files.Cur, math.MaxInt32)))
 	issuer, err := issuerURL(config.Issuer)
 	if err != nil {
 		return nil, err

@@ -1,12 +1,14 @@
 package broker
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
 	"strings"
 	"time"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
@@ -31,8 +33,8 @@ const (
 	ReasonUnreachable Reason = "unreachable"
 )
 
-// denialsKept bounds a lease's log. Half are the first, so that a flood
-// cannot push them out, and half the latest.
+// denialsKept bounds a lease's log, as account.DenialBytes does. Half of each is
+// for the first, so that a flood cannot push them out, and half for the latest.
 const denialsKept = 256
 
 // Denial is one refusal, and its repeats.
@@ -72,7 +74,9 @@ func (g *Grant) deny(target string, err error) Denial {
 		// Cloned, so that the log does not hold on to a whole request.
 		Target: strings.Clone(wire.Printable(target)), Detail: wire.Printable(refused.detail),
 	}
-	g.record(denial)
+	g.mu.Lock()
+	g.denials.add(denial)
+	g.mu.Unlock()
 	// Every reset's probe is denied, which is no news.
 	if g.inForce() {
 		g.broker.denials.WithLabelValues(g.lease.Template, string(denial.Reason)).Inc()
@@ -84,20 +88,37 @@ func (g *Grant) deny(target string, err error) Denial {
 	return denial
 }
 
-func (g *Grant) record(denial Denial) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.denied++
-	for i, d := range g.denials {
+// denialLog counts every denial, and keeps some.
+type denialLog struct {
+	kept  []Denial
+	count int
+	// sizes are what those kept take in a record. Those of a log that was resumed are missing until it grows.
+	sizes []int
+}
+
+func (l *denialLog) add(denial Denial) {
+	l.count++
+	for i, d := range l.kept {
 		if d.Target == denial.Target && d.Reason == denial.Reason && d.Detail == denial.Detail {
-			g.denials[i].Count++
+			l.kept[i].Count++
 			return
 		}
 	}
-	if len(g.denials) == denialsKept {
-		g.denials = slices.Delete(g.denials, denialsKept/2, denialsKept/2+1)
+	l.kept = append(l.kept, denial)
+	for _, d := range l.kept[len(l.sizes):] {
+		text, _ := json.Marshal(d) //nolint:errchkjson // Its time is the clock's.
+		l.sizes = append(l.sizes, len(text))
 	}
-	g.denials = append(g.denials, denial)
+	first, total := 0, 0
+	for _, size := range l.sizes {
+		if total += size; first < denialsKept/2 && total <= account.DenialBytes/2 {
+			first++
+		}
+	}
+	for len(l.kept) > denialsKept || total > account.DenialBytes {
+		total -= l.sizes[first]
+		l.kept, l.sizes = slices.Delete(l.kept, first, first+1), slices.Delete(l.sizes, first, first+1)
+	}
 }
 
 func (d Denial) message() string {

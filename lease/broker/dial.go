@@ -19,8 +19,6 @@ import (
 	"time"
 
 	"golang.org/x/net/http/httpproxy"
-
-	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
 const (
@@ -110,22 +108,17 @@ func ownAddresses() ([]netip.Addr, error) {
 // upstream is a connection that its flow can cut.
 type upstream struct {
 	net.Conn
-	flow *flow
-	tcp  *net.TCPConn
+	flow   *flow
+	tcp    *net.TCPConn
+	socket *hold
 }
 
 func (u *upstream) Close() error {
 	u.flow.mu.Lock()
-	delete(u.flow.upstreams, u.tcp)
+	delete(u.flow.upstreams, u)
 	u.flow.mu.Unlock()
+	defer u.socket.end()
 	return u.tcp.Close()
-}
-
-// ReadFrom sends a request's body in larger pieces than net/http would.
-func (u *upstream) ReadFrom(body io.Reader) (int64, error) {
-	chunk := wire.Chunk()
-	defer wire.ReturnChunk(chunk)
-	return io.CopyBuffer(writerFunc(u.Write), body, chunk[:])
 }
 
 func (u *upstream) closeWrite() error {
@@ -135,26 +128,38 @@ func (u *upstream) closeWrite() error {
 	return u.tcp.CloseWrite()
 }
 
-func (f *flow) adopt(conn net.Conn, err error) (*upstream, error) {
-	if err != nil {
-		return nil, err
-	}
+// adopt takes over a connection, and the hold on its socket.
+func (f *flow) adopt(conn net.Conn, socket *hold) (*upstream, error) {
 	tcp, _ := conn.(*net.TCPConn)
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.over {
 		return nil, errors.Join(context.Canceled, conn.Close())
 	}
-	f.upstreams[tcp] = struct{}{}
-	return &upstream{Conn: conn, flow: f, tcp: tcp}, nil
+	u := &upstream{Conn: conn, flow: f, tcp: tcp, socket: socket}
+	f.upstreams[u] = struct{}{}
+	return u, nil
 }
 
 // dial connects to the route's host: to an address that was checked, or through the corporate proxy.
 // For plain HTTP through a proxy it stops at the proxy, which takes the requests itself.
-func (f *flow) dial(ctx context.Context, scheme string, r route) (*upstream, error) {
-	b := f.grant.broker
-	if err := f.grant.dials.Wait(ctx); err != nil {
+func (f *flow) dial(ctx context.Context, scheme string, r route) (_ *upstream, err error) {
+	g, b := f.grant, f.grant.broker
+	if err := g.dials.Wait(ctx); err != nil {
 		return nil, err
+	}
+	if err := g.share.dials.Wait(ctx); err != nil {
+		return nil, err
+	}
+	socket, spare := &hold{of: &g.sockets}, &hold{of: &g.sockets}
+	defer func() {
+		if spare.end(); err != nil {
+			socket.end()
+		}
+	}()
+	// A lookup asks for both families at once.
+	if !socket.take(1) || !spare.take(1) {
+		return nil, errSockets
 	}
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
@@ -164,12 +169,17 @@ func (f *flow) dial(ctx context.Context, scheme string, r route) (*upstream, err
 	if _, unresolved := errors.AsType[*net.DNSError](err); err != nil && (proxy == nil || !unresolved) {
 		return nil, err
 	}
+	var raw net.Conn
 	if proxy == nil {
-		return f.adopt(b.dialFirst(ctx, addrs))
+		raw, err = b.dialFirst(ctx, addrs, spare)
+	} else {
+		raw, err = b.dialer.DialContext(ctx, "tcp", net.JoinHostPort(proxy.Hostname(), cmp.Or(proxy.Port(), proxy.Scheme)))
 	}
-	port := cmp.Or(proxy.Port(), proxy.Scheme)
-	conn, err := f.adopt(b.dialer.DialContext(ctx, "tcp", net.JoinHostPort(proxy.Hostname(), port)))
-	if err != nil || scheme == "http" {
+	if err != nil {
+		return nil, err
+	}
+	conn, err := f.adopt(raw, socket)
+	if err != nil || proxy == nil || scheme == "http" {
 		return conn, err
 	}
 	if proxy.Scheme == "https" {
@@ -183,7 +193,8 @@ func (f *flow) dial(ctx context.Context, scheme string, r route) (*upstream, err
 }
 
 // dialFirst starts on each address in turn, without giving up the earlier ones, and keeps the first that answers.
-func (b *Broker) dialFirst(ctx context.Context, addrs []netip.AddrPort) (net.Conn, error) {
+// More than two at once need spare sockets.
+func (b *Broker) dialFirst(ctx context.Context, addrs []netip.AddrPort, spare *hold) (net.Conn, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	type result struct {
@@ -195,7 +206,7 @@ func (b *Broker) dialFirst(ctx context.Context, addrs []netip.AddrPort) (net.Con
 	var errs []error
 	for won == nil && len(addrs) > 0 || running > 0 {
 		var next <-chan time.Time
-		if won == nil && len(addrs) > 0 {
+		if won == nil && len(addrs) > 0 && (running < 2 || spare.take(1)) {
 			go func(addr netip.AddrPort) {
 				conn, err := b.dialer.DialContext(ctx, "tcp", addr.String())
 				results <- result{conn, err}

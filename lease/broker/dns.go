@@ -24,6 +24,12 @@ const (
 // answerQuery answers from the policy alone. No query is ever sent on, so a
 // name cannot carry data out by being looked up.
 func (g *Grant) answerQuery(ctx context.Context, stream *wire.Stream) {
+	memory := hold{of: &g.memory}
+	defer memory.end()
+	if !memory.take(queryCost) {
+		g.deny("a DNS query", errMemory)
+		return
+	}
 	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { _ = stream.Close() })()
@@ -70,7 +76,7 @@ func (g *Grant) lookUp(ctx context.Context, typed string) (netip.Addr, error) {
 	if err != nil {
 		return netip.Addr{}, err
 	}
-	n.announced.Do(g.changed)
+	n.announced.Do(g.changedByGuest)
 	if n.listening.Load() {
 		return n.addr, nil
 	}

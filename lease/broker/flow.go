@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"net/netip"
 	"strings"
@@ -33,6 +32,9 @@ const (
 type flow struct {
 	grant  *Grant
 	stream *wire.Stream
+	// dialled is the address that the guest connected to.
+	dialled string
+	memory  hold
 	// in reads the guest's bytes; the flow itself writes to the guest.
 	in     *bufio.Reader
 	cancel context.CancelFunc
@@ -49,7 +51,7 @@ type flow struct {
 	// mu is taken after grant.mu.
 	mu        sync.Mutex
 	over      bool
-	upstreams map[*net.TCPConn]struct{}
+	upstreams map[*upstream]struct{}
 }
 
 func (g *Grant) handle(request wire.Egress, stream *wire.Stream) {
@@ -59,7 +61,10 @@ func (g *Grant) handle(request wire.Egress, stream *wire.Stream) {
 		g.answerQuery(ctx, stream)
 		return
 	}
-	f := &flow{grant: g, stream: stream, cancel: cancel, upstreams: map[*net.TCPConn]struct{}{}}
+	f := &flow{
+		grant: g, stream: stream, dialled: request.Addr, cancel: cancel, upstreams: map[*upstream]struct{}{},
+		memory: hold{of: &g.memory},
+	}
 	f.in = bufio.NewReader(fromGuest{f})
 	if err := g.admit(f); err != nil {
 		g.deny(request.Addr, err)
@@ -74,7 +79,7 @@ func (g *Grant) handle(request wire.Egress, stream *wire.Stream) {
 	defer greeting.Stop()
 	var watcher sync.WaitGroup
 	watcher.Go(func() { f.watch(ctx) })
-	f.serve(ctx, request.Addr)
+	f.serve(ctx)
 	cancel()
 	watcher.Wait()
 }
@@ -85,6 +90,9 @@ func (g *Grant) admit(f *flow) error {
 	if len(g.flows) >= maxConnections {
 		return refuse(ReasonLimit, "the lease has %d connections open", maxConnections)
 	}
+	if !f.memory.take(flowCost) {
+		return errMemory
+	}
 	g.flows[f] = struct{}{}
 	return nil
 }
@@ -92,6 +100,7 @@ func (g *Grant) admit(f *flow) error {
 func (g *Grant) dismiss(f *flow) {
 	f.cut()
 	g.mu.Lock()
+	f.memory.end()
 	delete(g.flows, f)
 	g.mu.Unlock()
 	if g.lease.ID != "" {
@@ -132,22 +141,38 @@ func (f *flow) cut() {
 	defer f.mu.Unlock()
 	f.over = true
 	for upstream := range f.upstreams {
-		_ = upstream.SetLinger(0)
-		_ = upstream.Close()
+		_ = upstream.tcp.SetLinger(0)
+		_ = upstream.tcp.Close()
+		upstream.socket.end()
 	}
 	clear(f.upstreams)
 	_ = f.stream.Close()
 }
 
-func (f *flow) serve(ctx context.Context, dialled string) {
-	if dialled == wire.GatewayAddr {
+// overdrawn ends a flow that needs more memory than its tenant has left.
+func (f *flow) overdrawn() {
+	f.grant.mu.Lock()
+	target := f.dialled
+	if f.host != "" {
+		target = route{host: f.host, port: f.port}.String()
+	}
+	_, open := f.grant.flows[f]
+	f.grant.mu.Unlock()
+	if open {
+		f.grant.deny(target, errMemory)
+	}
+	f.cut()
+}
+
+func (f *flow) serve(ctx context.Context) {
+	if f.dialled == wire.GatewayAddr {
 		f.serveGateway(ctx)
 		return
 	}
-	addr, _ := netip.ParseAddrPort(dialled)
+	addr, _ := netip.ParseAddrPort(f.dialled)
 	host, known := f.grant.hostAt(addr.Addr())
 	if !known {
-		f.grant.deny(dialled, refuse(ReasonAddress, "guests reach allowed names, not addresses"))
+		f.grant.deny(f.dialled, refuse(ReasonAddress, "guests reach allowed names, not addresses"))
 		return
 	}
 	route, err := f.bind(host, addr.Port())

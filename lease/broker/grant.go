@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/time/rate"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/broker/policy"
 	"github.com/warmpool/warmpool/lease/broker/trust"
 	"github.com/warmpool/warmpool/pool/guest"
@@ -54,8 +55,11 @@ type Grant struct {
 	dials, logs    *rate.Limiter
 	sent, received atomic.Int64
 
-	// installing orders Install, and is taken before mu.
-	installing sync.Mutex
+	share                 *tenantShare
+	memory, bulk, sockets allowance
+
+	// installing orders Install, and issuing the signing of tokens. Each is taken before mu.
+	installing, issuing sync.Mutex
 
 	mu      sync.Mutex
 	revoked bool
@@ -69,8 +73,7 @@ type Grant struct {
 	// reserved is ahead of uploaded, and is what a restart counts as used.
 	reserved map[string]int64
 	issued   map[string]issuedToken
-	denials  []Denial
-	denied   int
+	denials  denialLog
 }
 
 // name is a host that the lease has used, and where the guest finds it.
@@ -86,8 +89,10 @@ type name struct {
 }
 
 func (b *Broker) newGrant(conn *guest.Conn, lease Lease) *Grant {
-	id := rand.Text()
+	id, share := rand.Text(), b.shareOf(lease.Tenant)
 	return &Grant{
+		share: share, memory: allowance{own: account.LeaseEgressMemory, shared: share.memory},
+		bulk: allowance{shared: share.bulk}, sockets: allowance{own: account.LeaseEgressSockets, shared: share.sockets},
 		broker: b, conn: conn, lease: lease, policy: lease.Policy, store: trust.ForLease,
 		id: id, token: tokenPrefix + id + "_" + rand.Text(),
 		dials: rate.NewLimiter(dialsPerSecond, 2*dialsPerSecond), logs: rate.NewLimiter(logsPerSecond, logBurst),
@@ -162,7 +167,14 @@ func (g *Grant) Install(ctx context.Context) error {
 	authority, err := g.broker.mint.Authority(hosts)
 	if err == nil {
 		authorities = append(slices.Clone(authorities), authority)
-		err = g.store.Install(ctx, g.conn.Files("0"), env, authorities)
+		memory := hold{of: &g.memory}
+		defer memory.end()
+		err = g.store.Install(ctx, g.conn.Files("0"), env, authorities, func(bytes int) error {
+			if !memory.take(bytes) {
+				return errMemory
+			}
+			return nil
+		})
 	}
 	if err != nil {
 		return fmt.Errorf("install the broker's certificate: %w", err)
@@ -264,7 +276,7 @@ func (g *Grant) Usage() Usage {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	return Usage{
-		Denials: slices.Clone(g.denials), Denied: g.denied, Connections: len(g.flows),
+		Denials: slices.Clone(g.denials.kept), Denied: g.denials.count, Connections: len(g.flows),
 		Sent: g.sent.Load(), Received: g.received.Load(),
 	}
 }

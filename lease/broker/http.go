@@ -14,6 +14,10 @@ import (
 // then stands. They must all be for bound; without it they may name any host.
 func (f *flow) serveHTTP(ctx context.Context, in io.Reader, bound *route, opened *tls.Config) {
 	f.greeted()
+	if !f.memory.take(httpCost) {
+		f.overdrawn()
+		return
+	}
 	// The pipe gives net/http the read deadlines that a stream lacks, and copies nothing of its own.
 	near, far := net.Pipe()
 	var pump, handlers sync.WaitGroup
@@ -23,10 +27,12 @@ func (f *flow) serveHTTP(ctx context.Context, in io.Reader, bound *route, opened
 	})
 	conn := &guestConn{Conn: near, flow: f, closed: make(chan struct{})}
 	p := &proxy{flow: f, bound: bound, scheme: "http"}
+	p.requests.flow, p.responses.flow, p.handshakes.flow = f, f, f
 	listener := &onlyConn{conn: conn, closed: conn.closed}
 	if opened != nil {
 		p.scheme, listener.conn = "https", tls.Server(conn, opened)
 	}
+	listener.conn = countedConn{listener.conn, &p.requests}
 	p.transport = p.newTransport(ctx)
 	handlers.Add(1)
 	server := &http.Server{

@@ -8,10 +8,12 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
+	"maps"
 	"net/http"
 	"net/url"
 	"slices"
 	"strings"
+	"sync"
 )
 
 // injection is what one request gets, and what its response must not repeat.
@@ -30,12 +32,27 @@ func (n needles) with(spellings ...string) needles {
 	for _, spelling := range spellings {
 		n = append(n, []byte(spelling))
 	}
+	return n
+}
+
+func (n needles) sorted() needles {
 	slices.SortFunc(n, func(a, b []byte) int { return cmp.Or(len(b)-len(a), bytes.Compare(a, b)) })
 	return slices.CompactFunc(n, bytes.Equal)
 }
 
-func (g *Grant) present(ctx context.Context, secrets []*heldSecret) (injection, error) {
+func (n needles) longest() int {
+	if n == nil {
+		return 0
+	}
+	return len(n[0])
+}
+
+// present takes from memory what the spellings need, and the search for them.
+func (g *Grant) present(ctx context.Context, secrets []*heldSecret, memory *hold) (injection, error) {
 	in := injection{headers: http.Header{}}
+	if len(secrets) > 0 && !memory.take(2*smallBuffer) {
+		return injection{}, errMemory
+	}
 	for _, secret := range secrets {
 		values, err := secret.current(ctx, &g.lease)
 		if err != nil {
@@ -46,6 +63,9 @@ func (g *Grant) present(ctx context.Context, secrets []*heldSecret) (injection, 
 			group = &in.callers
 		}
 		for _, value := range values {
+			if !memory.take(spellingFactor * (len(user) + len(value))) {
+				return injection{}, errMemory
+			}
 			quoted, _ := json.Marshal(value) //nolint:errchkjson // A string always encodes.
 			*group = group.with(value, url.QueryEscape(value), url.PathEscape(value), string(quoted[1:len(quoted)-1]),
 				strings.ReplaceAll(value, "/", `\/`))
@@ -63,15 +83,17 @@ func (g *Grant) present(ctx context.Context, secrets []*heldSecret) (injection, 
 			in.headers.Set(secret.header(), value)
 		}
 	}
+	in.operators, in.callers = in.operators.sorted(), in.callers.sorted()
 	return in, nil
 }
 
 // addTo replaces whatever the guest put in those headers, and asks for a response that can be searched.
 func (in injection) addTo(header http.Header) {
-	for name, values := range in.headers {
-		header[name] = values
-		header.Set("Accept-Encoding", "identity")
-	}
+	maps.Copy(header, in.headers)
+	header.Set("Accept-Encoding", "identity")
+	// These ask for another alphabet, and for the difference from an earlier response.
+	header.Del("Accept-Charset")
+	header.Del("A-Im")
 }
 
 // mask keeps a secret that a malformed response repeated out of the log.
@@ -83,10 +105,19 @@ func (in injection) mask(err error) error {
 	return err
 }
 
+// encodingOf is empty for a body that has none.
+func encodingOf(response *http.Response) string {
+	encoding := strings.ToLower(strings.Join(response.Header.Values("Content-Encoding"), ","))
+	if encoding == "identity" {
+		return ""
+	}
+	return encoding
+}
+
 // decode undoes an encoding that the server applied unasked, as object stores do.
 func decode(response *http.Response) error {
-	encoding := strings.ToLower(strings.Join(response.Header.Values("Content-Encoding"), ","))
-	if encoding == "" || encoding == "identity" || response.Body == http.NoBody {
+	encoding := encodingOf(response)
+	if encoding == "" || response.Body == http.NoBody {
 		return nil
 	}
 	if encoding != "gzip" {
@@ -110,9 +141,18 @@ func decode(response *http.Response) error {
 type masker struct {
 	needles needles
 	found   bool
+	// cpu, if set, is held while searching for more than a few.
+	cpu *sync.Mutex
 }
 
+// fewNeedles is above what a host's secrets usually come to.
+const fewNeedles = 32
+
 func (m *masker) overwrite(p []byte) {
+	if m.cpu != nil && len(m.needles) > fewNeedles {
+		m.cpu.Lock()
+		defer m.cpu.Unlock()
+	}
 	for _, needle := range m.needles {
 		for rest := p; ; {
 			i := bytes.Index(rest, needle)
@@ -152,8 +192,15 @@ func (w *maskingWriter) maskHeader() {
 		for i, value := range values {
 			values[i] = w.text(value)
 		}
-		// Names have had their case changed.
-		if slices.ContainsFunc(w.needles, func(n []byte) bool { return strings.Contains(strings.ToLower(name), strings.ToLower(string(n))) }) {
+		// Names have had their case changed, and so have those that Trailer lists.
+		names := name
+		if name == "Trailer" {
+			names += strings.Join(values, ",")
+		}
+		names = strings.ToLower(names)
+		if slices.ContainsFunc(w.needles, func(n []byte) bool {
+			return len(n) <= len(names) && strings.Contains(names, strings.ToLower(string(n)))
+		}) {
 			delete(w.Header(), name)
 			w.found = true
 		}
@@ -180,9 +227,10 @@ func (w *maskingWriter) FlushError() error {
 	return http.NewResponseController(w.ResponseWriter).Flush()
 }
 
-// finish sends what was held back, and reports whether a secret was seen.
-func (w *maskingWriter) finish() bool {
-	if len(w.held) > 0 {
+// finish reports whether a secret was seen. It sends what was held back only
+// if the response is whole, since one that was cut short may end in the start of a secret.
+func (w *maskingWriter) finish(whole bool) bool {
+	if whole && len(w.held) > 0 {
 		_, _ = w.ResponseWriter.Write(w.held)
 	}
 	w.maskHeader()

@@ -24,9 +24,10 @@ const idleUpstreams = 2
 // proxy checks and forwards the requests of one connection.
 type proxy struct {
 	*flow
-	bound     *route
-	scheme    string
-	transport *http.Transport
+	bound                           *route
+	scheme                          string
+	transport                       *http.Transport
+	requests, responses, handshakes headerCount
 	// served is set by the first request, and broken by a response that was cut short.
 	served, broken atomic.Bool
 }
@@ -40,16 +41,16 @@ func routeOf(ctx context.Context) route {
 
 func (p *proxy) newTransport(flowCtx context.Context) *http.Transport {
 	b := p.grant.broker
+	dial := func(ctx context.Context, _, _ string) (net.Conn, error) {
+		conn, err := p.connect(flowCtx, routeOf(ctx)) //nolint:contextcheck // A dial outlives its request, but not its flow.
+		if err != nil {
+			return nil, err
+		}
+		return countedUpstream{countedConn{conn, &p.responses}}, nil
+	}
 	transport := &http.Transport{
-		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-			conn, err := p.dial(flowCtx, p.scheme, routeOf(ctx)) //nolint:contextcheck // A dial outlives its request, but not its flow.
-			if err != nil {
-				return nil, err
-			}
-			return conn, nil
-		},
-		TLSClientConfig:     &tls.Config{RootCAs: b.roots, MinVersion: tls.VersionTLS12},
-		TLSHandshakeTimeout: dialTimeout, MaxIdleConns: idleUpstreams, MaxResponseHeaderBytes: 4 * maxHeader, DisableCompression: true,
+		DialContext: dial, DialTLSContext: dial,
+		MaxIdleConns: idleUpstreams, MaxResponseHeaderBytes: 4 * maxHeader, DisableCompression: true,
 	}
 	if p.scheme == "http" {
 		transport.Proxy = func(r *http.Request) (*url.URL, error) { return b.proxy("http", routeOf(r.Context())), nil }
@@ -59,7 +60,27 @@ func (p *proxy) newTransport(flowCtx context.Context) *http.Transport {
 	return transport
 }
 
+// connect does the TLS handshake in the transport's place, so that the headers inside can be counted.
+func (p *proxy) connect(ctx context.Context, to route) (net.Conn, error) {
+	conn, err := p.dial(ctx, p.scheme, to)
+	if err != nil || p.scheme == "http" {
+		return conn, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
+	defer cancel()
+	p.handshakes.resume()
+	defer p.handshakes.pause()
+	secured := tls.Client(countedConn{conn, &p.handshakes}, &tls.Config{ServerName: to.host, RootCAs: p.grant.broker.roots, MinVersion: tls.VersionTLS12})
+	if err := secured.HandshakeContext(ctx); err != nil {
+		_ = conn.Close()
+		return nil, err
+	}
+	return secured, nil
+}
+
 func (p *proxy) serve(ctx context.Context, w http.ResponseWriter, r *http.Request) {
+	p.requests.pause()
+	defer p.requests.resume()
 	p.served.Store(true)
 	// ReverseProxy panics when it cannot finish a response, which must not then look whole.
 	p.broken.Store(true)
@@ -123,19 +144,28 @@ func (p *proxy) forward(ctx context.Context, w http.ResponseWriter, r *http.Requ
 	if err != nil {
 		return err
 	}
-	secrets, err := p.grant.present(ctx, to.secrets)
+	memory := hold{of: &p.grant.memory}
+	defer memory.end()
+	secrets, err := p.grant.present(ctx, to.secrets, &memory)
 	if err != nil {
 		return err
 	}
 	// The last wrapper is the first to see the response.
+	var part *piece
+	if len(to.secrets) > 0 {
+		part = &piece{ResponseWriter: w, margin: int64(secrets.operators.longest() + secrets.callers.longest())}
+		w = part
+	}
+	whole, lender := false, &buffers{bulk: &p.grant.bulk}
 	for _, group := range []needles{secrets.callers, secrets.operators} {
 		if group == nil {
 			continue
 		}
-		masked := &maskingWriter{ResponseWriter: w, masker: masker{needles: group}}
+		masked := &maskingWriter{ResponseWriter: w, masker: masker{needles: group, cpu: &p.grant.share.searching}}
 		w = masked
+		lender.copies += 2
 		defer func() {
-			if masked.finish() {
+			if masked.finish(whole) {
 				p.grant.deny(p.describe(r), refuse(ReasonSecret, "the response repeated a secret, which was masked"))
 			}
 		}()
@@ -143,7 +173,7 @@ func (p *proxy) forward(ctx context.Context, w http.ResponseWriter, r *http.Requ
 	target := &url.URL{Scheme: p.scheme, Host: to.String(), RawPath: path, RawQuery: r.URL.RawQuery, ForceQuery: r.URL.ForceQuery}
 	target.Path, _ = url.PathUnescape(path) // It came from a URL that was parsed.
 	forwarder := httputil.ReverseProxy{
-		Transport: p.transport, BufferPool: chunkPool{}, FlushInterval: -1,
+		Transport: p.transport, BufferPool: lender, FlushInterval: -1,
 		ErrorLog: slog.NewLogLogger(slog.DiscardHandler, slog.LevelError),
 		Rewrite: func(request *httputil.ProxyRequest) {
 			out := request.Out
@@ -156,21 +186,27 @@ func (p *proxy) forward(ctx context.Context, w http.ResponseWriter, r *http.Requ
 				out.Header.Del("Upgrade")
 				out.Header.Del("Connection")
 			}
-			secrets.addTo(out.Header)
+			if part != nil {
+				secrets.addTo(out.Header)
+				part.widen(out)
+			}
 		},
 		ModifyResponse: func(response *http.Response) error {
+			p.responses.pause()
 			// To keep the connection, net/http would discard the rest of a body that the server is still reading.
 			if r.ContentLength != 0 && !body.whole.Load() {
 				response.Header.Set("Connection", "close")
 			}
-			return checkResponse(to, response)
+			return checkResponse(response, part)
 		},
 		ErrorHandler: func(_ http.ResponseWriter, _ *http.Request, failure error) { err = secrets.mask(failure) },
 	}
 	w.Header()["Content-Type"] = nil // Or net/http guesses one where the server sent none.
 	// The server's own context holds the mark by which ReverseProxy knows that it may abort.
 	ctx = context.WithValue(context.WithValue(ctx, routeKey{}, to), http.ServerContextKey, r.Context().Value(http.ServerContextKey))
+	p.responses.resume()
 	forwarder.ServeHTTP(w, r.WithContext(ctx))
+	whole = true
 	if body.spent.Load() && err != nil {
 		return errUpload(rule)
 	}
@@ -216,17 +252,16 @@ func (p *proxy) check(to route, r *http.Request) (rule policy.Rule, path string,
 	return rule, path, err
 }
 
-func checkResponse(to route, response *http.Response) error {
+// checkResponse is given a part if the request had secrets.
+func checkResponse(response *http.Response, part *piece) error {
 	if response.StatusCode == http.StatusSwitchingProtocols && response.Request.Header.Get("Upgrade") == "" {
 		return refuse(ReasonProtocol, "the server switched protocols unasked")
 	}
-	if len(to.secrets) > 0 {
-		return decode(response)
+	if part == nil {
+		return nil
 	}
-	return nil
+	if err := part.narrow(response); err != nil {
+		return err
+	}
+	return decode(response)
 }
-
-type chunkPool struct{}
-
-func (chunkPool) Get() []byte  { return wire.Chunk()[:] }
-func (chunkPool) Put(p []byte) { wire.ReturnChunk((*[wire.ChunkSize]byte)(p)) }

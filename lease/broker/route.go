@@ -4,7 +4,9 @@ import (
 	"net"
 	"net/netip"
 	"strconv"
+	"strings"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/broker/policy"
 )
 
@@ -56,11 +58,12 @@ func (g *Grant) routeLocked(host string, port uint16) (route, error) {
 
 // nameLocked returns an allowed host's entry, giving it the next address after the gateway's if it is new.
 func (g *Grant) nameLocked(host string) (*name, error) {
-	chosen := 0
+	chosen, size := 0, len(host)
 	for _, n := range g.names {
 		if n.host == host {
 			return n, nil
 		}
+		size += len(n.host)
 		if n.wild {
 			chosen++
 		}
@@ -72,6 +75,9 @@ func (g *Grant) nameLocked(host string) (*name, error) {
 	}
 	if n.wild && chosen >= maxWildcardNames {
 		return nil, refuse(ReasonLimit, "the lease has used %d names under wildcards", maxWildcardNames)
+	}
+	if size > account.NameBytes {
+		return nil, refuse(ReasonLimit, "the lease has used %d KiB of names", account.NameBytes>>10)
 	}
 	g.names = append(g.names, n)
 	return n, nil
@@ -104,5 +110,6 @@ func parseTarget(typed string, defaultPort uint16) (host string, port uint16) {
 	if err != nil {
 		return "[" + host + "]", port
 	}
-	return canonical, port
+	// Cloned, so that a name which is kept does not hold on to a whole request.
+	return strings.Clone(canonical), port
 }

@@ -2,6 +2,7 @@ package broker
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -12,6 +13,7 @@ import (
 
 	"golang.org/x/net/http/httpguts"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/broker/policy"
 )
 
@@ -87,7 +89,9 @@ func CheckSecrets(p policy.Policy, secrets []Secret) error {
 // MergeSecrets returns a lease's secrets: those of the template's that are for
 // its tenant, and the caller's, each of whose hosts p must allow.
 func MergeSecrets(p policy.Policy, tenant string, template, caller []Secret) ([]Secret, error) {
+	size := 0
 	for _, secret := range caller {
+		size += secret.storedSize(secret.Value)
 		if secret.reference().Source != "caller" {
 			return nil, fmt.Errorf("%w %.128q: only the operator names a file or a command", ErrSecret, secret.Name)
 		}
@@ -95,9 +99,20 @@ func MergeSecrets(p policy.Policy, tenant string, template, caller []Secret) ([]
 	if err := CheckSecrets(p, caller); err != nil {
 		return nil, err
 	}
+	if size > account.SecretBytes {
+		return nil, errSecretBytes
+	}
 	return cleanSecrets(slices.DeleteFunc(slices.Concat(template, caller), func(s Secret) bool {
 		return len(s.Tenants) > 0 && !slices.Contains(s.Tenants, tenant)
 	}))
+}
+
+var errSecretBytes = fmt.Errorf("%w: a lease's secrets, with their last %d values, may take %d KiB together", ErrSecret, valuesKept, account.SecretBytes>>10)
+
+// storedSize is what the caller's text takes in a lease's record.
+func (s Secret) storedSize(values ...string) int {
+	text, _ := json.Marshal(append([]string{s.Header, s.Username}, values...)) //nolint:errchkjson // Strings always encode.
+	return len(text)
 }
 
 func cleanSecrets(secrets []Secret) ([]Secret, error) {
@@ -211,6 +226,16 @@ func (g *Grant) ReplaceSecret(name, value string) error {
 	value, err := cleanValue(value)
 	if err != nil {
 		return fmt.Errorf("%w %q: %w", ErrSecret, name, err)
+	}
+	growth := g.secrets[i].storedSize(rotated(g.secrets[i].kept(), value)...) - g.secrets[i].storedSize(g.secrets[i].kept()...)
+	size := growth
+	for _, s := range g.secrets {
+		if s.reference().Source == "caller" {
+			size += s.storedSize(s.kept()...)
+		}
+	}
+	if growth > 0 && size > account.SecretBytes {
+		return errSecretBytes
 	}
 	g.secrets[i].set(value)
 	return nil

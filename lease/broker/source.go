@@ -46,9 +46,23 @@ func newHeldSecret(secret Secret) *heldSecret {
 func (s *heldSecret) set(value string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !s.forgotten && (len(s.values) == 0 || s.values[0] != value) {
-		s.values = slices.Concat([]string{value}, s.values[:min(len(s.values), valuesKept-1)])
+	if !s.forgotten {
+		s.values = rotated(s.values, value)
 	}
+}
+
+// rotated is values with a new current one.
+func rotated(values []string, value string) []string {
+	if len(values) > 0 && values[0] == value {
+		return values
+	}
+	return slices.Concat([]string{value}, values[:min(len(values), valuesKept-1)])
+}
+
+func (s *heldSecret) kept() []string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.values
 }
 
 func (s *heldSecret) forget() {

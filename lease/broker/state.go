@@ -53,14 +53,12 @@ func (g *Grant) State() State {
 	state := State{
 		ID: g.id, Token: g.token, Revoked: g.revoked, Rules: g.policy.Rules(), Audiences: g.lease.Audiences, Until: g.lease.Until,
 		Env: trust.Named(g.lease.Env), Uploaded: maps.Clone(g.reserved),
-		Denials: slices.Clone(g.denials), Denied: g.denied, Sent: g.sent.Load(), Received: g.received.Load(),
+		Denials: slices.Clone(g.denials.kept), Denied: g.denials.count, Sent: g.sent.Load(), Received: g.received.Load(),
 	}
 	for _, held := range g.secrets {
 		secret := secretState{Secret: held.Secret}
 		if held.reference().Source == "caller" {
-			held.mu.Lock()
-			secret.Values = held.values
-			held.mu.Unlock()
+			secret.Values = held.kept()
 		}
 		state.Secrets = append(state.Secrets, secret)
 	}
@@ -78,7 +76,7 @@ func (g *Grant) State() State {
 func (b *Broker) Resume(conn *guest.Conn, lease Lease, state State) *Grant {
 	lease.Policy, lease.Audiences, lease.Until, lease.Env = policy.Restore(state.Rules), state.Audiences, state.Until, state.Env
 	g := b.newGrant(conn, lease)
-	g.id, g.token, g.revoked, g.denials, g.denied = state.ID, state.Token, state.Revoked, state.Denials, state.Denied
+	g.id, g.token, g.revoked, g.denials = state.ID, state.Token, state.Revoked, denialLog{kept: state.Denials, count: state.Denied}
 	g.sent.Store(state.Sent)
 	g.received.Store(state.Received)
 	maps.Copy(g.uploaded, state.Uploaded)
@@ -103,7 +101,6 @@ func (b *Broker) Resume(conn *guest.Conn, lease Lease, state State) *Grant {
 	}
 	if state.Revoked {
 		g.Revoke()
-
 	}
 	return g
 }
@@ -112,6 +109,14 @@ func (b *Broker) Resume(conn *guest.Conn, lease Lease, state State) *Grant {
 func (g *Grant) changed() {
 	if g.lease.Changed != nil {
 		g.lease.Changed()
+	}
+}
+
+// changedByGuest waits for the tenant's turn, since each change is a write to the records.
+func (g *Grant) changedByGuest() {
+	if g.lease.Changed != nil {
+		time.Sleep(g.share.saves.Reserve().Delay())
+		g.changed()
 	}
 }
 
@@ -128,7 +133,7 @@ func (g *Grant) charge(rule policy.Rule, bytes int64) bool {
 	}
 	g.mu.Unlock()
 	if overtaken {
-		g.changed()
+		g.changedByGuest()
 	}
 	return left >= 0
 }

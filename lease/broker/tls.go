@@ -13,7 +13,6 @@ import (
 	"sync"
 
 	"github.com/warmpool/warmpool/lease/broker/policy"
-	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
 const (
@@ -25,6 +24,7 @@ const (
 	alertInternal    = 80
 	extensionECH     = 0xfe0d
 	extensionESNI    = 0xffce
+	maxRecord        = 1<<14 + 2048
 	maxHello         = 64 << 10
 	serverRandomFrom = recordHeader + handshakeHeader + 2
 )
@@ -34,7 +34,7 @@ var retryRandom = sha256.Sum256([]byte("HelloRetryRequest"))
 
 // serveTLS checks the name in the ClientHello before anything is dialled, then opens the session or passes it through.
 func (f *flow) serveTLS(ctx context.Context, r route) {
-	hello, err := readHello(f.in, r)
+	hello, err := f.readHello(r)
 	if err == nil && r.opened() {
 		err = f.open(ctx, r, hello)
 	} else if err == nil {
@@ -57,6 +57,9 @@ func (f *flow) open(ctx context.Context, r route, hello []byte) error {
 	f.grant.mu.Unlock()
 	if authority == nil {
 		return refuse(ReasonUnreachable, "the broker's certificate for this host is not yet in the guest")
+	}
+	if err := f.grant.share.handshakes.Wait(ctx); err != nil {
+		return err
 	}
 	leaf, err := authority.Leaf(r.host)
 	if err != nil {
@@ -88,7 +91,7 @@ func (f *flow) pass(ctx context.Context, r route, hello []byte) error {
 	}
 	if random := answer[min(serverRandomFrom, len(answer)):]; answer[0] == recordHandshake &&
 		(len(random) < len(retryRandom) || bytes.HasPrefix(random, retryRandom[:])) {
-		if hello, err = readHello(f.in, r); err != nil {
+		if hello, err = f.readHello(r); err != nil {
 			return err
 		}
 		if _, err := server.Write(hello); err != nil {
@@ -107,9 +110,7 @@ func (f *flow) relay(server *upstream) {
 			_ = server.closeWrite()
 		}
 	})
-	chunk := wire.Chunk()
-	defer wire.ReturnChunk(chunk)
-	_, err := io.CopyBuffer(f, server, chunk[:])
+	_, err := f.copy(f, server)
 	if f.answered.Store(err == nil); err != nil || f.stream.CloseWrite() != nil {
 		f.cut()
 	}
@@ -123,9 +124,18 @@ func readRecord(r io.Reader, buf []byte) ([]byte, error) {
 		return nil, err
 	}
 	size := int(binary.BigEndian.Uint16(header[3:]))
+	if size > maxRecord {
+		return nil, errors.New("a TLS record is too long")
+	}
 	buf = slices.Grow(append(buf, header[:]...), size)
 	_, err := io.ReadFull(r, buf[len(buf):len(buf)+size])
 	return buf[:len(buf)+size], err
+}
+
+// readHello charges the flow for the hello as it arrives.
+func (f *flow) readHello(r route) ([]byte, error) {
+	count := &headerCount{flow: f}
+	return readHello(readerFunc(func(p []byte) (int, error) { return count.read(f.in, p) }), r)
 }
 
 // readHello returns the records up to the end of a ClientHello that names r's host, and no more.

@@ -67,6 +67,8 @@ func (g *Grant) serveIdentity(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (g *Grant) issue(audience string) (issuedToken, error) {
+	g.issuing.Lock()
+	defer g.issuing.Unlock()
 	g.mu.Lock()
 	issued := g.issued[audience]
 	g.mu.Unlock()

@@ -30,26 +30,31 @@ const (
 	leafLife      = 48 * time.Hour
 	backdate      = time.Hour
 	cacheSize     = 1024
+	// maxCachedHosts, in bytes, keeps the cache small whatever hosts tenants choose.
+	maxCachedHosts = 2 << 10
 )
 
 // Mint makes authorities and their certificates, and keeps the recent ones.
 type Mint struct {
 	path        string
-	authorities *lru.Cache[string, *Authority]
+	authorities *lru.Cache[digest, *Authority]
 	leaves      *lru.Cache[leafName, *tls.Certificate]
 
 	mu  sync.Mutex
 	key *ecdsa.PrivateKey
 }
 
+// digest is that of an authority's hosts.
+type digest [sha256.Size]byte
+
 type leafName struct {
-	authority *Authority
+	authority digest
 	host      string
 }
 
 // NewMint returns a mint whose key is loaded from keyPath, or made there, at first use.
 func NewMint(keyPath string) *Mint {
-	authorities, _ := lru.New[string, *Authority](cacheSize) // Only a size below one fails.
+	authorities, _ := lru.New[digest, *Authority](cacheSize) // Only a size below one fails.
 	leaves, _ := lru.New[leafName, *tls.Certificate](cacheSize)
 	return &Mint{path: keyPath, authorities: authorities, leaves: leaves}
 }
@@ -76,12 +81,15 @@ type Authority struct {
 	key   *ecdsa.PrivateKey
 	cert  *x509.Certificate
 	hosts []string
+	id    digest
 }
 
 // Authority returns the authority for a sorted list of names and wildcards.
 func (m *Mint) Authority(hosts []string) (*Authority, error) {
-	name := fmt.Sprintf("warmpool egress %.8x", sha256.Sum256([]byte(strings.Join(hosts, " "))))
-	if authority, ok := m.authorities.Get(strings.Join(hosts, " ")); ok {
+	list := strings.Join(hosts, " ")
+	id := digest(sha256.Sum256([]byte(list)))
+	name := fmt.Sprintf("warmpool egress %x", id[:8])
+	if authority, ok := m.authorities.Get(id); ok {
 		return authority, nil
 	}
 	key, err := m.signingKey()
@@ -106,11 +114,13 @@ func (m *Mint) Authority(hosts []string) (*Authority, error) {
 	if err != nil {
 		return nil, err
 	}
-	authority := &Authority{mint: m, key: key, hosts: hosts, PEM: pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})}
+	authority := &Authority{mint: m, key: key, hosts: hosts, id: id, PEM: pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})}
 	if authority.cert, err = x509.ParseCertificate(der); err != nil {
 		return nil, err
 	}
-	m.authorities.Add(strings.Join(hosts, " "), authority)
+	if len(list) <= maxCachedHosts {
+		m.authorities.Add(id, authority)
+	}
 	return authority, nil
 }
 
@@ -124,7 +134,7 @@ func (a *Authority) Covers(host string) bool {
 
 // Leaf returns a server's certificate for host.
 func (a *Authority) Leaf(host string) (*tls.Certificate, error) {
-	if leaf, ok := a.mint.leaves.Get(leafName{a, host}); ok && time.Until(leaf.Leaf.NotAfter) > leafLife/2 {
+	if leaf, ok := a.mint.leaves.Get(leafName{a.id, host}); ok && time.Until(leaf.Leaf.NotAfter) > leafLife/2 {
 		return leaf, nil
 	}
 	key, err := newKey()
@@ -141,6 +151,6 @@ func (a *Authority) Leaf(host string) (*tls.Certificate, error) {
 		return nil, err
 	}
 	leaf := &tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key, Leaf: template}
-	a.mint.leaves.Add(leafName{a, host}, leaf)
+	a.mint.leaves.Add(leafName{a.id, host}, leaf)
 	return leaf, nil
 }

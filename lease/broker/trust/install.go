@@ -60,7 +60,9 @@ func Named(env []string) (named []string) {
 
 // Install writes a bundle of the authorities and of all that the guest trusted
 // before: its system's roots, and the files that env, which Env overrides, names.
-func (s Store) Install(ctx context.Context, files guest.Files, env []string, authorities []*Authority) error {
+// It asks reserve for the memory that each of the guest's files will take.
+func (s Store) Install(ctx context.Context, from guest.Files, env []string, authorities []*Authority, reserve func(bytes int) error) error {
+	files := guestFiles{from, reserve}
 	var ours []byte
 	for _, authority := range authorities {
 		ours = append(ours, authority.PEM...)
@@ -76,7 +78,7 @@ func (s Store) Install(ctx context.Context, files guest.Files, env []string, aut
 			continue
 		}
 		seen = append(seen, path)
-		roots, err := read(ctx, files, path)
+		roots, err := files.read(ctx, path)
 		if err != nil {
 			return err
 		}
@@ -85,9 +87,9 @@ func (s Store) Install(ctx context.Context, files guest.Files, env []string, aut
 	return files.WriteFile(ctx, s.path, 0o644, bytes.NewReader(append(bundle, ours...)))
 }
 
-func (s Store) systemRoots(ctx context.Context, files guest.Files, ours []byte) ([]byte, error) {
+func (s Store) systemRoots(ctx context.Context, files guestFiles, ours []byte) ([]byte, error) {
 	for _, path := range systemBundles {
-		roots, err := read(ctx, files, path)
+		roots, err := files.read(ctx, path)
 		if err != nil {
 			return nil, err
 		}
@@ -108,8 +110,13 @@ func (s Store) systemRoots(ctx context.Context, files guest.Files, ours []byte) 
 	return nil, nil
 }
 
+type guestFiles struct {
+	guest.Files
+	reserve func(bytes int) error
+}
+
 // read returns a guest's file with a final newline, or nil if it has none there.
-func read(ctx context.Context, files guest.Files, path string) ([]byte, error) {
+func (files guestFiles) read(ctx context.Context, path string) ([]byte, error) {
 	download, err := files.Read(ctx, path, false)
 	if err != nil {
 		return nil, err
@@ -123,6 +130,11 @@ func read(ctx context.Context, files guest.Files, path string) ([]byte, error) {
 	}
 	if entry.Size > maxBundle {
 		return nil, fmt.Errorf("%s holds more than 4 MiB of certificates", path)
+	}
+	// It is copied as it is read, and into the bundle.
+	const copies = 3
+	if err := files.reserve(copies * int(max(entry.Size, 0))); err != nil {
+		return nil, err
 	}
 	roots, err := io.ReadAll(download)
 	return append(roots, '\n'), err
