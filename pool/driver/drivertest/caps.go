@@ -28,6 +28,9 @@ func beside(exceed func(guest)) func(guest) {
 // hog grows step by step, since a guest kernel refuses outright one allocation larger than its RAM.
 const hog = `awk 'BEGIN { s = sprintf("%4000000s", ""); for (i = 0; i < 1000; i++) a[i] = s i }'`
 
+// gulp fills twice the cap in one system call.
+const gulp = "dd if=/dev/zero of=/dev/null bs=400M count=1"
+
 func (g guest) expectExit(script string, reason wire.ExitReason, code int) {
 	g.t.Helper()
 	if exit, output := g.run(shell(script)); exit.Reason != reason || exit.Code != code {
@@ -39,9 +42,8 @@ var capChecks = []check{
 	{"MemoryCapHolds", beside(func(g guest) {
 		g.sh("sleep 300 >/dev/null 2>&1 &")
 		g.expectExit("exec "+hog, wire.OutOfMemory, 137)
-		// One system call that fills twice the cap.
 		for i := 0; i < 3 && !g.Template.Driver.Virtual(); i++ {
-			g.expectExit("dd if=/dev/zero of=/dev/null bs=400M count=1", wire.OutOfMemory, 137)
+			g.expectExit(gulp, wire.OutOfMemory, 137)
 		}
 		g.expect("pidof sleep | wc -w", "1")
 		if facts, err := g.Machine.Inspect(g.ctx()); err != nil || facts.Caps.Memory != caps.Memory {
