@@ -15,6 +15,7 @@ import (
 	"github.com/warmpool/warmpool/pool/driver"
 	"github.com/warmpool/warmpool/pool/driver/cgroup"
 	"github.com/warmpool/warmpool/pool/driver/process"
+	"github.com/warmpool/warmpool/pool/guest/wire"
 	"github.com/warmpool/warmpool/pool/template"
 	"github.com/warmpool/warmpool/pool/template/templatetest"
 )
@@ -87,6 +88,10 @@ func checkAdoption(t *testing.T, config template.Config) {
 	exit, err := p.Wait(&output, &output)
 	if string(state.Label) != "mine" || state.Input != 4 || output.String() != "before\none two\n" || exit.Code != 7 || err != nil {
 		t.Errorf("the command stood at %+v, said %q and %s: %v", state, &output, &exit, err)
+	}
+
+	if !config.Driver.Info().Virtual() {
+		g.expectExit(gulp, wire.OutOfMemory, 137) // The host's part of the memory cap was taken over too.
 	}
 
 	g.must(g.Destroy(g.ctx()))
