@@ -38,8 +38,11 @@ func (i *Instance) Current() *template.Instance { return i.real().Instance }
 // describe a stranger's lease: a tenant is shown only their Verdicts.
 func (i *Instance) Earned() receipt.Proofs { return i.earned }
 
-// Alive asks the host whether the instance could serve a lease.
-func (i *Instance) Alive() bool { return i.machine.Alive() }
+// Alive asks the host whether the instance could serve a lease. One whose cached files have changed cannot.
+func (i *Instance) Alive() bool {
+	m, isReal := i.machine.(realMachine)
+	return i.machine.Alive() && (!isReal || m.real().Template.Check() == nil)
+}
 
 // Park stops an idle instance from using CPU.
 func (i *Instance) Park(ctx context.Context) error { return within(ctx, restoreHang, i.machine.park) }

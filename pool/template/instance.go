@@ -38,6 +38,7 @@ type Instance struct {
 
 // Start restores an instance and gives it its own entropy, identity and clock.
 func (t *Template) Start(ctx context.Context) (*Instance, error) {
+	t = t.Latest()
 	return t.launch(ctx, func(dir string) (driver.Machine, error) { return t.snapshot.Restore(ctx, dir) })
 }
 
