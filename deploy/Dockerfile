@@ -11,7 +11,10 @@ RUN --mount=type=bind,target=/dist \
     apt-get update \
     && apt-get install -y --no-install-recommends /dist/warmpool_*_amd64.deb runc tini \
     && warmpool setup --driver qemu-emulated \
+    && mkdir /usr/lib/warmpool && cp -a /var/cache/warmpool/kernel /usr/lib/warmpool/ \
     && rm -rf /var/lib/apt/lists/*
+# For a cache volume whose kernel is missing or damaged.
+ENV WARMPOOL_SPARE_KERNEL=/usr/lib/warmpool/kernel
 
 VOLUME /var/lib/warmpool
 EXPOSE 7420

@@ -47,3 +47,18 @@ func TestAKernelWithoutDigestsThatCannotBeFetchedLetsAServiceStartAndBuildsNothi
 	check(os.RemoveAll(cache))
 	must(k.Reopen(t.Context(), nil))
 }
+
+func TestASpareKernelTakesThePlaceOfAptUnlessItIsDamaged(t *testing.T) {
+	ubuntuApt(t)
+	want := must(kernel.Install(t.Context(), t.TempDir(), nil))
+	t.Setenv("PATH", t.TempDir())
+	t.Setenv("WARMPOOL_SPARE_KERNEL", filepath.Dir(want.Image))
+	cache := t.TempDir()
+	must(kernel.Install(t.Context(), cache, nil))
+	if got := must(kernel.Open(cache)); got.Digest != want.Digest {
+		t.Errorf("got %+v, want %+v", got, want)
+	}
+	check(os.Remove(filepath.Join(filepath.Dir(want.Image), "modules", "overlay.ko")))
+	_, err := kernel.Install(t.Context(), t.TempDir(), nil)
+	expectError(t, err, "WARMPOOL_SPARE_KERNEL")
+}

@@ -18,6 +18,9 @@ import (
 	"github.com/warmpool/warmpool/pool/template/internal/progress"
 )
 
+// spareVariable names a copy of a cache's kernel folder, which takes the place of apt. The container image has one.
+const spareVariable = "WARMPOOL_SPARE_KERNEL"
+
 var (
 	// metapackages follow the current kernel for virtual machines: Debian's, then Ubuntu's.
 	metapackages = []string{"linux-image-cloud-amd64", "linux-image-virtual"}
@@ -86,6 +89,29 @@ func install(ctx context.Context, dir string, reporter *progress.Reporter) error
 	}
 	defer os.RemoveAll(work)
 
+	kept := filepath.Join(work, installDir)
+	if spare := os.Getenv(spareVariable); spare != "" {
+		err = copySpare(spare, kept)
+	} else {
+		err = download(ctx, work, kept, reporter)
+	}
+	if err != nil {
+		return err
+	}
+	if err := os.RemoveAll(dir); err != nil {
+		return err
+	}
+	return os.Rename(kept, dir)
+}
+
+func copySpare(spare, kept string) error {
+	if _, err := cachefile.OpenFolder(spare); err != nil {
+		return fmt.Errorf("%s: %w", spareVariable, err)
+	}
+	return os.CopyFS(kept, os.DirFS(spare))
+}
+
+func download(ctx context.Context, work, kept string, reporter *progress.Reporter) error {
 	packages, err := findPackages(ctx)
 	if err != nil {
 		return err
@@ -94,7 +120,7 @@ func install(ctx context.Context, dir string, reporter *progress.Reporter) error
 	if _, err := run(ctx, work, "apt-get", append([]string{"download"}, packages...)...); err != nil {
 		return fmt.Errorf("%w; if the package lists are old, run `sudo apt-get update`", err)
 	}
-	reporter.Begin("Unpacking it into "+dir, 0)
+	reporter.Begin("Unpacking the guest kernel", 0)
 	archives, err := os.ReadDir(work)
 	if err != nil {
 		return err
@@ -104,17 +130,10 @@ func install(ctx context.Context, dir string, reporter *progress.Reporter) error
 			return err
 		}
 	}
-	kept := filepath.Join(work, installDir)
 	if err := keepNeeded(filepath.Join(work, "root"), kept); err != nil {
 		return err
 	}
-	if err := cachefile.WriteManifest(kept); err != nil {
-		return err
-	}
-	if err := os.RemoveAll(dir); err != nil {
-		return err
-	}
-	return os.Rename(kept, dir)
+	return cachefile.WriteManifest(kept)
 }
 
 // findPackages returns the packages that hold the current kernel's image and modules.
