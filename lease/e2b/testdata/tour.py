@@ -82,8 +82,9 @@ def lifetime(box: Sandbox) -> None:
     assert "was killed" in str(failure(busy.wait))
 
 
+assert "memoryMB 256" in str(failure(lambda: Sandbox.create(memory_mb=4096)))
 odd = {"a b&c": "50% = 1+1"}
-sandbox = Sandbox.create(envs={"GREETING": "hello"}, metadata=odd, timeout=900)
+sandbox = Sandbox.create(envs={"GREETING": "hello"}, metadata=odd, timeout=900, memory_mb=256)
 commands(sandbox)
 files(sandbox)
 lifetime(sandbox)
