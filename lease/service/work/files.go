@@ -156,8 +156,7 @@ func (f Files) Write(ctx context.Context, path string, mode fs.FileMode, modifie
 		if err := upload.WriteEntry(&wire.Entry{Name: ".", Mode: mode.Perm(), ModTime: nanoseconds(modified), Xattrs: xattrs}); err != nil {
 			return err
 		}
-		_, err := upload.ReadFrom(source{content})
-		return err
+		return sendContent(upload, content, hasHoles(content))
 	})
 }
 

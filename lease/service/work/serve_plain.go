@@ -121,19 +121,21 @@ func putFile(x *exchange) error {
 		if strings.HasSuffix(path, "/") {
 			return api.Errorf(api.ReasonInvalid, "%s names a folder: add the file's name, or send a tar to the tar route", path)
 		}
-		if encoding := x.Header.Get("Content-Encoding"); encoding != "" && encoding != "identity" {
+		if encoding := x.Header.Get("Content-Encoding"); encoding != "" && encoding != "identity" && encoding != api.HolesEncoding {
 			return api.Errorf(api.ReasonInvalid, "a file is sent as it is, without a Content-Encoding")
 		}
-		return files.Write(x.Context(), path, fs.FileMode(mode), modified, x.Body)
+		return files.Write(x.Context(), path, fs.FileMode(mode), modified, decoded(x.Request))
 	}, "mode", "modified_at")
 }
 
 func getTar(x *exchange) error {
-	return x.transfer(func(files Files, path string) error { return files.ReadTar(x.Context(), path, x) })
+	return x.transfer(func(files Files, path string) error {
+		return x.encoded(func(w io.Writer) error { return files.ReadTar(x.Context(), path, w) })
+	})
 }
 
 func putTar(x *exchange) error {
-	return x.transfer(func(files Files, path string) error { return files.WriteTar(x.Context(), path, x.Body) })
+	return x.transfer(func(files Files, path string) error { return files.WriteTar(x.Context(), path, decoded(x.Request)) })
 }
 
 // process returns the command that the route names, and the offset if there is one.

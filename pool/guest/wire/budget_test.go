@@ -27,11 +27,11 @@ func charged(t *testing.T, budget *Budget, accept func(*Stream)) (host, guest *S
 	return host, <-accepted, settle
 }
 
-var zeros [ChunkSize / 2]byte
+var floodFrame [ChunkSize / 2]byte
 
 func flood(s *Stream) {
 	for err := error(nil); err == nil; {
-		_, err = s.Write(zeros[:])
+		_, err = s.Write(floodFrame[:])
 	}
 }
 
