@@ -3,6 +3,7 @@ package cluster_test
 import (
 	"os"
 	"path/filepath"
+	"reflect"
 	"testing"
 
 	"github.com/warmpool/warmpool/lease/api"
@@ -23,9 +24,46 @@ func (s *site) backUp() (restore func()) {
 	}
 }
 
-func TestALeaseWhoseEndRedisLostEndsAgainAndFreesItsQuota(t *testing.T) {
-	s := newSite(t)
-	ctx, a := t.Context(), s.add("a", single)
+// forgetReceipts does to a node's journal what time does.
+func forgetReceipts(t *testing.T, stateDir string) {
+	for _, path := range must(filepath.Glob(filepath.Join(stateDir, "receipts", "*"))) {
+		check(t, os.RemoveAll(path))
+	}
+}
+
+func TestAReceiptThatRedisLostIsPutBack(t *testing.T) {
+	s, dir := newSite(t), stateDir(t)
+	same := func(c *node.Config) { c.StateDir = dir }
+	ctx, a := t.Context(), s.add("a", single, same)
+	for _, nodeStops := range []bool{false, true} {
+		id := acquire(t, a.Client, &api.AcquireRequest{}).GetId()
+		restore := s.backUp()
+		must(a.Leases.Release(ctx, &api.ReleaseRequest{Lease: id, Wait: true}))
+		given := must(verified(t, a.Client, a.Client, id))
+		s.redis.Kill()
+		if nodeStops {
+			check(t, a.Node.Leave(ctx))
+			restore()
+			a = s.add("a", single, same)
+		} else {
+			a.sees(t, "a", api.NodeCutOff)
+			restore()
+		}
+		var got receipt.Receipt
+		eventually(t, "the lease has a receipt again", func() bool {
+			var err error
+			got, err = verified(t, a.Client, a.Client, id)
+			return err == nil
+		})
+		if !reflect.DeepEqual(got, given) {
+			t.Errorf("the receipt is now %+v", got)
+		}
+	}
+}
+
+func TestALeaseWhoseEndRedisLostForGoodEndsAgainAndFreesItsQuota(t *testing.T) {
+	s, dir := newSite(t), stateDir(t)
+	ctx, a := t.Context(), s.add("a", single, func(c *node.Config) { c.StateDir = dir })
 	user := a.As(must(a.Operator.CreateTenant(ctx, &api.CreateTenantRequest{Name: "one", MaxLeases: 1})).GetKey())
 	kept := acquire(t, a.Client, &api.AcquireRequest{Template: "a"}).GetId()
 	id := acquire(t, user, &api.AcquireRequest{}).GetId()
@@ -34,6 +72,7 @@ func TestALeaseWhoseEndRedisLostEndsAgainAndFreesItsQuota(t *testing.T) {
 
 	s.redis.Kill()
 	a.sees(t, "a", api.NodeCutOff)
+	forgetReceipts(t, dir)
 	restore()
 
 	eventually(t, "the lease has ended again", func() bool { return a.lease(t, id).GetEndReason() == api.EndLost })
@@ -58,6 +97,7 @@ func TestARestartAfterARollbackRevivesNoLeaseAndUndoesNoTightening(t *testing.T)
 	}
 	s.redis.Kill()
 	check(t, a.Node.Leave(ctx))
+	forgetReceipts(t, dir)
 	restore()
 
 	a = s.add("a", pool.Template{WarmMin: 1, WarmMax: 3}, inPlace)

@@ -21,14 +21,15 @@ func exists(path string) bool {
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
-// hadRecords reports whether a state folder has had its own records. Releases that
+// HadRecords reports whether a state folder has had its own records. Releases that
 // made no usedFile made InstancesDir, and the admin key, only after the records.
-func hadRecords(dir string) bool {
+func HadRecords(dir string) bool {
 	has := func(name string) bool { return exists(filepath.Join(dir, name)) }
 	return has(usedFile) || has(InstancesDir) && has(AdminKeyFile) && has(SigningKeyFile) && !has(cluster.NodeFile)
 }
 
-func markUsed(dir string) error {
+// MarkUsed makes HadRecords true of a state folder.
+func MarkUsed(dir string) error {
 	path := filepath.Join(dir, usedFile)
 	if exists(path) {
 		return nil
@@ -39,7 +40,7 @@ func markUsed(dir string) error {
 // openRecordsFile refuses records that were lost, since starting with none would end every lease and forget every tenant.
 func openRecordsFile(ctx context.Context, dir string) (*store.SQLite, error) {
 	path := filepath.Join(dir, RecordsFile)
-	if hadRecords(dir) {
+	if HadRecords(dir) {
 		err := store.CheckSQLite(ctx, path)
 		if _, damaged := errors.AsType[*store.DamageError](err); damaged {
 			err = fmt.Errorf("%w, though this state folder has been used: no lease was ended. Put the file back, or run `warmpool restore BACKUP`. "+
@@ -53,7 +54,7 @@ func openRecordsFile(ctx context.Context, dir string) (*store.SQLite, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := markUsed(dir); err != nil {
+	if err := MarkUsed(dir); err != nil {
 		return nil, errors.Join(err, records.Close())
 	}
 	return records, nil

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -31,6 +32,12 @@ func lockFolder(dir string) (*os.File, error) {
 	}
 	return nil, errors.Join(fmt.Errorf("state folder %s: %w", dir, err), file.Close())
 }
+
+// OutputsDir holds the outputs, unless the configuration names another place.
+const OutputsDir = outputsDir
+
+// LockFolder keeps every service off a state folder until the result is closed. It fails with ErrLocked if one runs there.
+func LockFolder(dir string) (io.Closer, error) { return lockFolder(dir) }
 
 // Sweep ends the machines that a dead service left in a state folder. It fails with ErrLocked if the service lives.
 func Sweep(ctx context.Context, stateDir string) error {

@@ -92,6 +92,8 @@ func suite(t *testing.T, open func(testing.TB) store.Store) {
 		"HoldingsFollowStoredOutputs":                        holdingsFollowStoredOutputs,
 		"ARecordWithNoStoredOutputCountsLikeAnyOther":        aRecordWithNoStoredOutputCountsLikeAnyOther,
 		"TheHeaviestTenantsRecordsGoFirst":                   theHeaviestTenantsRecordsGoFirst,
+		"AFloodOfEventsPushesOutOnlyItsOwnKind":              aFloodOfEventsPushesOutOnlyItsOwnKind,
+		"UsageIsBoundedByTenantAndKeepsItsTotals":            usageIsBoundedByTenantAndKeepsItsTotals,
 	} {
 		t.Run(name, func(t *testing.T) { test(t, withTenants(t, open(t))) })
 	}

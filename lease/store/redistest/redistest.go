@@ -61,6 +61,12 @@ func Start(tb testing.TB, settings ...string) *Server {
 	return start(tb, nil, append([]string{"appendonly yes", "appendfsync always", `save ""`}, settings...))
 }
 
+// StartSentinel is Start for a Sentinel.
+func StartSentinel(tb testing.TB, settings ...string) *Server {
+	tb.Helper()
+	return start(tb, []string{"--sentinel"}, settings)
+}
+
 func start(tb testing.TB, flags, settings []string) *Server {
 	tb.Helper()
 	s := &Server{Dir: tb.TempDir(), flags: flags}
@@ -160,12 +166,12 @@ func Sentinel(tb testing.TB) (url string, master, replica *Server) {
 	master = Start(tb, "repl-diskless-sync-delay 0")
 	replica = Start(tb, "replicaof "+master.Host+" "+master.Port, "replica-announce-ip $HOST")
 	Eventually(tb, "the replica follows", func() bool { return strings.Contains(replica.Do("info", "replication"), "master_link_status:up") })
-	sentinel := start(tb, []string{"--sentinel"}, []string{
-		"sentinel monitor pool " + master.Host + " " + master.Port + " 1",
+	sentinel := StartSentinel(tb,
+		"sentinel monitor pool "+master.Host+" "+master.Port+" 1",
 		// A stall must not pass for the master's death. And a Sentinel that stalled does nothing
 		// for 30 s, after which it promotes no replica that was cut off for ten times down-after.
 		"sentinel down-after-milliseconds pool 6000", "sentinel failover-timeout pool 15000",
-	})
+	)
 	Eventually(tb, "the Sentinel knows the replica", func() bool {
 		return strings.Contains(sentinel.Do("sentinel", "replicas", "pool"), "master-link-status ok")
 	})

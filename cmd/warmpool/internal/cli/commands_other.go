@@ -14,7 +14,7 @@ var errNeedsLinux = fmt.Errorf("guests run on x86-64 Linux, not on %s: run `warm
 
 // hostCommands answers to the names of the commands that need Linux.
 type hostCommands struct {
-	Serve needsLinux `cmd:"" passthrough:"" hidden:"" aliases:"config,setup,sweep,doctor,signoff,bench,plan"`
+	Serve needsLinux `cmd:"" passthrough:"" hidden:"" aliases:"config,setup,sweep,backup,restore,doctor,signoff,bench,plan"`
 }
 
 type needsLinux struct {
