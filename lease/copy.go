@@ -44,6 +44,7 @@ func nameIn(source string) string {
 // CopyIn copies a file or folder of this machine into the lease, as `docker cp`
 // does: into `to` if that is a folder, and otherwise under that name. A source
 // that ends in "/." gives its contents. A symlink is followed only if it is `from` itself.
+// Holes stay holes.
 func (f Files) CopyIn(ctx context.Context, from, to string) (Copied, error) {
 	info, err := os.Stat(from)
 	if err != nil {
@@ -78,21 +79,18 @@ func (f Files) copyFolderIn(ctx context.Context, from, to string) (Copied, error
 		return Copied{}, err
 	}
 	defer root.Close()
-	reader, writer := io.Pipe()
-	packed := make(chan Copied)
-	go func() {
-		copied, err := pack(root, writer)
-		_ = writer.CloseWithError(err)
-		packed <- copied
-	}()
-	err = f.WriteTar(ctx, to, reader)
-	_ = reader.Close()
-	return <-packed, err
+	var copied Copied
+	err = f.putWritten(ctx, "/tar/", f.query(to), holdsHoles(from), func(w io.Writer) (err error) {
+		copied, err = pack(root, w)
+		return err
+	})
+	return copied, err
 }
 
 // CopyOut copies a file or folder of the lease to this machine, by CopyIn's
 // rules. Nothing that the guest sends can place a file outside the destination,
-// or leave a link that leads there. A file is replaced only by a whole one.
+// or leave a link that leads there. A file that is there keeps its owner and attributes,
+// and its content until the new one is whole.
 func (f Files) CopyOut(ctx context.Context, from, to string) (Copied, error) {
 	if to == "" {
 		return Copied{}, errorf(api.ReasonInvalid, "the copy has no destination")

@@ -6,6 +6,7 @@ import (
 	"io"
 	"io/fs"
 	"net/url"
+	"os"
 	"strconv"
 	"strings"
 	"time"
@@ -118,7 +119,8 @@ func (f Files) ReadFile(ctx context.Context, path string) ([]byte, error) {
 	return io.ReadAll(content)
 }
 
-// Write puts a file at path, making its parents. One that is there is replaced only by a whole one.
+// Write puts a file at path, making its parents. One that is there keeps its owner, links and attributes,
+// and its content until the new one is whole. It keeps its mode too, if mode is zero or the file is another user's.
 func (f Files) Write(ctx context.Context, path string, content io.Reader, mode fs.FileMode) error {
 	return f.write(ctx, path, content, mode, time.Time{})
 }
@@ -133,6 +135,11 @@ func (f Files) write(ctx context.Context, path string, content io.Reader, mode f
 	query.Set("mode", strconv.FormatUint(uint64(mode.Perm()), 8))
 	if !modified.IsZero() {
 		query.Set("modified_at", modified.UTC().Format(time.RFC3339Nano))
+	}
+	if file, ok := content.(*os.File); ok {
+		if info, err := file.Stat(); err == nil && hasHoles(info) {
+			return f.putSparse(ctx, query, file, info.Size())
+		}
 	}
 	return f.put(ctx, "/files/", query, content)
 }

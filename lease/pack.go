@@ -104,9 +104,5 @@ func (p *packer) file(dir *os.Root, base, name string) error {
 	if err := p.header(tar.TypeReg, name, info, ""); err != nil {
 		return err
 	}
-	n, err := io.CopyBuffer(p.archive, io.LimitReader(file, info.Size()), p.buffer)
-	if err == nil && n < info.Size() {
-		err = fmt.Errorf("%s shrank while it was read", file.Name())
-	}
-	return err
+	return readSparse(p.archive, file, 0, info.Size(), p.buffer)
 }

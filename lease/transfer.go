@@ -8,7 +8,10 @@ import (
 	"net/http"
 	"net/url"
 	"os"
+	"sync"
 	"syscall"
+
+	"github.com/warmpool/warmpool/lease/api"
 )
 
 func (f Files) open(ctx context.Context, route string, query url.Values) (io.ReadCloser, error) {
@@ -22,6 +25,7 @@ func (l *Lease) get(ctx context.Context, done func(), route string, query url.Va
 	err := l.client.retry(ctx, briefly, func() error {
 		request, err := l.request(ctx, http.MethodGet, route, query, nil)
 		if err == nil {
+			request.Header.Set("Accept-Encoding", api.HolesEncoding)
 			d.response, err = l.client.send(request) //nolint:bodyclose // The download closes it.
 		}
 		return err
@@ -29,6 +33,11 @@ func (l *Lease) get(ctx context.Context, done func(), route string, query url.Va
 	if err != nil {
 		done()
 		return nil, err
+	}
+	d.body = d.response.Body
+	if d.response.Header.Get("Content-Encoding") == api.HolesEncoding {
+		d.body = &api.HoleReader{Body: d.body}
+		d.response.ContentLength = -1
 	}
 	return d, nil
 }
@@ -38,12 +47,13 @@ const copyBuffer = 256 << 10
 
 type download struct {
 	response *http.Response
+	body     io.Reader
 	explain  func(error) error
 	done     func()
 }
 
 func (d *download) Read(p []byte) (int, error) {
-	n, err := d.response.Body.Read(p)
+	n, err := d.body.Read(p)
 	if err != nil && err != io.EOF { //nolint:errorlint // Only the bare value is a clean end.
 		err = fmt.Errorf("the download broke off: %w", d.explain(err))
 	}
@@ -71,6 +81,9 @@ func (f Files) put(ctx context.Context, route string, query url.Values, content 
 	if err != nil {
 		return err
 	}
+	if _, ok := content.(withHoles); ok {
+		request.Header.Set("Content-Encoding", api.HolesEncoding)
+	}
 	if request.GetBody != nil || content == nil {
 		return f.lease.client.sendOnly(request)
 	}
@@ -86,6 +99,45 @@ func (f Files) put(ctx context.Context, route string, query url.Values, content 
 	default:
 	}
 	return err
+}
+
+// withHoles is a body in api.HolesEncoding.
+type withHoles struct{ io.Reader }
+
+// putWritten sends what write writes. With holes, its pages of zeros become holes in the lease.
+func (f Files) putWritten(ctx context.Context, route string, query url.Values, holes bool, write func(io.Writer) error) error {
+	reader, writer := io.Pipe()
+	var writing sync.WaitGroup
+	defer writing.Wait()
+	defer reader.Close()
+	if !holes {
+		writing.Go(func() { _ = writer.CloseWithError(write(writer)) })
+		return f.put(ctx, route, query, reader)
+	}
+	writing.Go(func() {
+		body := &api.HoleWriter{Body: writer}
+		err := write(body)
+		if err == nil {
+			err = body.Flush()
+		}
+		_ = writer.CloseWithError(err)
+	})
+	return f.put(ctx, route, query, withHoles{reader})
+}
+
+// putSparse sends the rest of a file that has holes.
+func (f Files) putSparse(ctx context.Context, query url.Values, file *os.File, size int64) error {
+	position, err := file.Seek(0, io.SeekCurrent)
+	if err != nil {
+		return err
+	} else if size-position > api.MaxCopy {
+		return errorf(api.ReasonTooLarge, "%s is larger than the %d TiB that one copy may carry", file.Name(), api.MaxCopy>>40)
+	}
+	return f.putWritten(ctx, "/files/", query, true, func(w io.Writer) error {
+		err := readSparse(w, file, position, size, make([]byte, copyBuffer))
+		_, seekErr := file.Seek(size, io.SeekStart)
+		return errors.Join(err, seekErr)
+	})
 }
 
 // section is the rest of a file on disk, as long as it was when its upload

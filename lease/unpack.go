@@ -54,6 +54,9 @@ func unpack(r io.Reader, name, to string) (Copied, error) {
 	defer root.Close()
 	switch top.Typeflag {
 	case tar.TypeReg:
+		if old, _ := root.Lstat(name); old != nil && old.Mode().IsRegular() {
+			return Copied{}, u.overwrite(root, name, old, top)
+		}
 		err = replace(root, name, func(draft string) error { return u.file(root, draft, top) })
 	case tar.TypeDir:
 		if err = u.enter(root, name, top); err == nil {
@@ -73,7 +76,12 @@ func destination(name, to string, isFolder bool) (string, string, error) {
 	info, err := os.Stat(to)
 	switch {
 	case errors.Is(err, fs.ErrNotExist) && (isFolder || !strings.HasSuffix(to, "/")):
-		to = filepath.Clean(to)
+		if link, err := os.Readlink(to); err == nil {
+			return destination(name, beside(to, link), isFolder)
+		}
+		// Not cleaned, since ".." after a symlink is not the folder before it.
+		dir, base := filepath.Split(strings.TrimRight(strings.TrimSuffix(to, "/."), "/"))
+		return dir + ".", base, nil
 	case err != nil:
 		return "", "", err
 	case info.IsDir():
@@ -90,16 +98,21 @@ func destination(name, to string, isFolder bool) (string, string, error) {
 	return filepath.Dir(to), filepath.Base(to), nil
 }
 
+// beside gives the path that a symlink leads to.
+func beside(symlink, link string) string {
+	if filepath.IsAbs(link) {
+		return link
+	}
+	dir, _ := filepath.Split(symlink)
+	return dir + link
+}
+
 func (u *unpacker) pour(to string) error {
 	file, err := os.OpenFile(to, os.O_WRONLY, 0)
 	if err != nil {
 		return err
 	}
-	return u.fill(file)
-}
-
-func (u *unpacker) fill(file *os.File) error {
-	_, err := io.CopyBuffer(struct{ io.Writer }{file}, u.archive, u.buffer)
+	_, err = io.CopyBuffer(struct{ io.Writer }{file}, u.archive, u.buffer)
 	return errors.Join(err, file.Close())
 }
 
@@ -146,6 +159,9 @@ func (u *unpacker) place(dir *os.Root, name string, header *tar.Header) error {
 	if err := create(name); !errors.Is(err, fs.ErrExist) {
 		return err
 	}
+	if old, _ := dir.Lstat(name); old != nil && old.Mode().IsRegular() && header.Typeflag == tar.TypeReg {
+		return u.overwrite(dir, name, old, header)
+	}
 	return replace(dir, name, create)
 }
 
@@ -169,7 +185,7 @@ func staysInside(target string, depth int) bool {
 
 // replace has create make a draft, which takes the name only when it is whole.
 func replace(dir *os.Root, name string, create func(draft string) error) error {
-	draft := ".warmpool-" + newID()
+	draft := draftName()
 	if err := create(draft); err != nil {
 		return err
 	}
@@ -185,7 +201,7 @@ func (u *unpacker) file(dir *os.Root, name string, header *tar.Header) error {
 	if err != nil {
 		return err
 	}
-	if err := u.fill(file); err != nil {
+	if err := errors.Join(writeSparse(file, u.archive, header.Size, u.buffer), file.Close()); err != nil {
 		return errors.Join(err, dir.Remove(name))
 	}
 	return dir.Chtimes(name, header.ModTime, header.ModTime)

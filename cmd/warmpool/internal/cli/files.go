@@ -80,8 +80,7 @@ func (c *console) pour(content io.ReadCloser, err error) error {
 		return err
 	}
 	defer content.Close()
-	_, err = io.Copy(c.stdout, content)
-	return err
+	return copyOut(c.stdout, content)
 }
 
 type filesCmd struct {
