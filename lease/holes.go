@@ -14,16 +14,14 @@ import (
 func readSparse(w io.Writer, file *os.File, at, end int64, buffer []byte) error {
 	for holeEnd := at; at < end; {
 		chunk := buffer[:min(end-at, int64(len(buffer)))]
-		// Within a hole the buffer still holds zeros.
-		if at+int64(len(chunk)) > holeEnd {
-			if n, err := file.ReadAt(chunk, at); err == io.EOF {
-				return fmt.Errorf("%s shrank while it was read", file.Name())
-			} else if n < len(chunk) {
-				return err
-			}
-			if n, zero := api.FirstRun(chunk); zero && n == len(buffer) {
-				holeEnd = nextData(file, at+int64(n))
-			}
+		if at < holeEnd {
+			chunk = api.Zeros(min(holeEnd, end) - at)
+		} else if _, err := file.ReadAt(chunk, at); err == io.EOF {
+			return fmt.Errorf("%s shrank while it was read", file.Name())
+		} else if err != nil {
+			return err
+		} else if n, zero := api.FirstRun(chunk); zero && n == len(buffer) {
+			holeEnd = nextData(file, at+int64(n))
 		}
 		if _, err := w.Write(chunk); err != nil {
 			return err

@@ -5,7 +5,9 @@ import (
 	"bytes"
 	"compress/gzip"
 	"context"
+	"crypto/sha256"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"strconv"
@@ -20,9 +22,9 @@ import (
 func TestHolesStayHolesBothWays(t *testing.T) {
 	ctx, dir, files := t.Context(), t.TempDir(), shared.Files()
 	t.Cleanup(func() { _ = files.RemoveAll(context.Background(), "/tmp/holes") })
-	host(t, dir, `mkdir -p src/deep; cd src; echo plain >plain; truncate -s 1G deep/void
+	host(t, dir, `mkdir -p src/deep; cd src; echo plain >plain; truncate -s 128M deep/void
 		put() { echo $2 | dd of=$1 bs=1 seek=$2 conv=notrunc 2>/dev/null; }
-		put deep/disk 0; put deep/disk 131070; put deep/disk 536870000; truncate -s +5 deep/disk
+		put deep/disk 0; put deep/disk 131070; put deep/disk 134217000; truncate -s +5 deep/disk
 		for i in $(seq 600); do put comb $((i * 140000)); done`)
 	must(files.CopyIn(ctx, dir+"/src", "/tmp/holes/folder"))
 	must(files.CopyIn(ctx, dir+"/src/deep/disk", "/tmp/holes/disk"))
@@ -91,4 +93,37 @@ func TestADamagedGzipIsNotTakenForWhole(t *testing.T) {
 	// Some tars pad what they have zipped.
 	check(shared.Files().WriteTar(t.Context(), "/tmp/zipped", strings.NewReader(sent.String()+strings.Repeat("\x00", 512))))
 	is(t, shared.Files().WriteTar(t.Context(), "/tmp/zipped", strings.NewReader(strings.Replace(sent.String(), "honest", "hornet", 1))), lease.ErrInvalid)
+}
+
+func TestATarsHeadersCountAgainstItsTenant(t *testing.T) {
+	var entry bytes.Buffer
+	archive := tar.NewWriter(&entry)
+	check(archive.WriteHeader(&tar.Header{Name: "file", PAXRecords: map[string]string{"comment": strings.Repeat("x", 512<<10)}}))
+	preface := entry.String()[:entry.Len()-512]
+	check(archive.Close())
+	check(shared.Files().WriteTar(t.Context(), "/tmp/prefaced", strings.NewReader(entry.String())))
+	err := shared.Files().WriteTar(t.Context(), "/tmp/prefaced", strings.NewReader(strings.Repeat(preface, 16)+entry.String()))
+	if reason := reasonOf(err); reason != api.ReasonTooLarge {
+		t.Errorf("8 MiB of headers gave %v", err)
+	}
+}
+
+func TestAnOutputKeepsItsHolesAndHardLinks(t *testing.T) {
+	l := acquire(t, client, lease.Request{Outputs: []string{"/tmp/out/void", "/tmp/out"}})
+	shell(t, l, "mkdir /tmp/out; cd /tmp/out; truncate -s 128M void; seq 200000 >a; for i in $(seq 50); do ln a b$i; done")
+	check(l.Close())
+	must(l.Receipt(t.Context()))
+	stored := host(t, svc.Config.StateDir, "du -sk $(find outputs -name "+l.ID()+") | cut -f1")
+	if must(strconv.Atoi(stored)) > 2<<10 {
+		t.Errorf("the outputs take %s KiB", stored)
+	}
+	for n, output := range must(l.Get(t.Context())).GetOutputs() {
+		content, sum := must(l.OpenOutput(t.Context(), n)), sha256.New()
+		size := must(io.Copy(sum, content))
+		check(content.Close())
+		if digest := fmt.Sprintf("sha256:%x", sum.Sum(nil)); digest != output.GetDigest() || size < 128<<20 {
+			t.Errorf("%v gave %d bytes, with the digest %s", output, size, digest)
+		}
+	}
+	equal(t, "a link's last line", host(t, t.TempDir(), "tar -xf $(find "+svc.Config.StateDir+"/outputs -path '*/"+l.ID()+"/1') --exclude void; tail -1 b50"), "200000")
 }

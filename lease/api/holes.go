@@ -27,13 +27,19 @@ const (
 	longestHole = 1 << 30
 )
 
-var zeroPage [pageSize]byte
+var zeros [256 << 10]byte
+
+// Zeros returns size zeros, or fewer if that is many. They must not be written to, and FirstRun knows them unread.
+func Zeros(size int64) []byte { return zeros[:min(size, int64(len(zeros)))] }
 
 // FirstRun gives the length of data's first run of pages that are all zeros, or of pages that are not.
 func FirstRun(data []byte) (length int, zero bool) {
+	if len(data) > 0 && &data[0] == &zeros[0] {
+		return len(data), true
+	}
 	for length < len(data) {
 		page := data[length:min(length+pageSize, len(data))]
-		if blank := bytes.Equal(page, zeroPage[:len(page)]); length == 0 {
+		if blank := bytes.Equal(page, zeros[:len(page)]); length == 0 {
 			zero = blank
 		} else if blank != zero {
 			break

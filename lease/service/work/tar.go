@@ -61,6 +61,9 @@ func (f Files) WriteTar(ctx context.Context, folder string, content io.Reader) e
 		return err
 	}
 	return f.upload(ctx, folder, func(upload *guest.Upload) error {
+		charge := f.space.Charge()
+		defer charge.Close()
+		archive.stream.pay = func(size int) error { return charge.Add(ctx, size) }
 		for count := 0; ; count++ {
 			entry, err := nextEntry(archive)
 			if err != nil && !errors.Is(err, io.EOF) {
@@ -99,7 +102,7 @@ type tarUpload struct {
 
 func openTar(content io.Reader) (*tarUpload, error) {
 	buffered := bufio.NewReaderSize(source{content}, tarBuffer)
-	stream := &tarStream{reader: buffered}
+	stream := &tarStream{reader: buffered, pay: func(int) error { return nil }}
 	if magic, _ := buffered.Peek(2); string(magic) == "\x1f\x8b" {
 		unzipped, err := gzip.NewReader(buffered)
 		if err != nil {
@@ -112,7 +115,28 @@ func openTar(content io.Reader) (*tarUpload, error) {
 
 // tarStream refuses to end. A whole tar is never read past its closing blocks,
 // and one that was cut between two entries would otherwise pass for whole.
-type tarStream struct{ reader io.Reader }
+type tarStream struct {
+	reader io.Reader
+	// inHeader is set while an entry's headers are read, and header is how much of them has been.
+	inHeader bool
+	header   int
+	// pay charges for the memory that headers take. paid is the longest that it covers, beyond freeHeader.
+	pay  func(size int) error
+	paid int
+}
+
+const (
+	// freeHeader is room for the longest names, which an upload's own cost covers.
+	freeHeader = 16 << 10
+	// headerCost is the memory that a byte of a header may take, as a map of short records.
+	headerCost = 10
+)
+
+func (s *tarStream) next(archive *tar.Reader) (*tar.Header, error) {
+	s.inHeader, s.header = true, 0
+	defer func() { s.inHeader = false }()
+	return archive.Next()
+}
 
 // checkSum reads a gzipped tar past its padding, since the sum comes last. What follows the sum is ignored, as by tar.
 func (s *tarStream) checkSum() error {
@@ -127,7 +151,14 @@ func (s *tarStream) checkSum() error {
 }
 
 func (s *tarStream) Read(p []byte) (int, error) {
+	if owed := s.header + len(p) - freeHeader - s.paid; s.inHeader && owed > 0 {
+		if err := s.pay(owed * headerCost); err != nil {
+			return 0, err
+		}
+		s.paid += owed
+	}
 	n, err := s.reader.Read(p)
+	s.header += n
 	switch {
 	case !errors.Is(err, io.EOF):
 		return n, err
@@ -140,9 +171,9 @@ func (s *tarStream) Read(p []byte) (int, error) {
 
 // nextEntry returns io.EOF at the end of a whole archive.
 func nextEntry(archive *tarUpload) (*wire.Entry, error) {
-	header, err := archive.Next()
+	header, err := archive.stream.next(archive.Reader)
 	for err == nil && header.Typeflag == tar.TypeXGlobalHeader { // As `git archive` writes.
-		header, err = archive.Next()
+		header, err = archive.stream.next(archive.Reader)
 	}
 	switch {
 	case errors.Is(err, io.EOF):
