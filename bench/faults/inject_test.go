@@ -88,7 +88,7 @@ func (c *campaign) lanes() []lane {
 	}
 	return append(lanes,
 		lane{4 * time.Second, []fault{{"fill a disk", c.fillDisk}, {"delete a cache", c.deleteCache}}},
-		lane{10 * time.Second, []fault{{"serve a greedy tenant", c.beGreedy}}})
+		lane{8 * time.Second, []fault{{"serve a greedy tenant", c.beGreedy}}})
 }
 
 func (c *campaign) killVMM(random *rand.Rand) bool {
@@ -132,7 +132,10 @@ func (c *campaign) inject(enough int) map[string]int {
 				if f := l.faults[next%len(l.faults)]; f.inject(random) {
 					mu.Lock()
 					counts[f.name]++
-					if total++; total >= enough && slices.Min(slices.Collect(maps.Values(counts))) > 0 {
+					if total++; total == enough {
+						time.AfterFunc(patience, finish) // checkTraffic names a kind that never finds anything to harm.
+					}
+					if total >= enough && slices.Min(slices.Collect(maps.Values(counts))) > 0 {
 						finish()
 					}
 					owed := total

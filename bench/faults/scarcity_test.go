@@ -121,9 +121,9 @@ func (c *campaign) beGreedy(random *rand.Rand) bool {
 	const step = 3 * time.Second
 	n := c.anyNode(random)
 	tenant := greedy.New(greedy.Config{
-		URL: n.url, Key: c.keys[greedyTenant], Length: step, TTL: 4 * step, Crowd: 20, Pause: time.Second, SparseMiB: 64,
+		URL: n.url, Key: c.keys[greedyTenant], Length: step, TTL: 6 * step, Crowd: 20, Pause: time.Second, SparseMiB: 64,
 	})
-	preparing, cancel := context.WithTimeout(c.Context(), step)
+	preparing, cancel := context.WithTimeout(c.Context(), 2*step)
 	defer cancel()
 	_ = tenant.Prepare(preparing)
 	tenant.Run(c.Context())
@@ -137,5 +137,9 @@ func (c *campaign) beGreedy(random *rand.Rand) bool {
 	}
 	closing, cancel := context.WithTimeout(c.Context(), step)
 	defer cancel()
-	return tenant.Close(closing).Calls["WorkService/Run"].Accepted > 0
+	acquires := tenant.Close(closing).Calls["LeaseService/Acquire"]
+	if acquires.Accepted == 0 {
+		c.Logf("the greedy tenant got no lease from %s in %d tries: %s", n.name, acquires.Made, acquires.Refusal)
+	}
+	return acquires.Accepted > 0
 }

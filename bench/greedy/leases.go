@@ -19,7 +19,7 @@ const (
 )
 
 var (
-	acquire        = call{route: leases + "Acquire", body: `{"ttl": "{ttl}", "wait": "1m", "outputs": ["/tmp/large", "/tmp/sparse"], ` + heavyTerms + `}`}
+	acquire        = call{route: leases + "Acquire", body: `{"ttl": "{ttl}", "wait": "1m", "idempotency_key": "{key}", "outputs": ["/tmp/large", "/tmp/sparse"], ` + heavyTerms + `}`}
 	release        = call{route: leases + "Release", body: theLease}
 	releaseAndWait = call{route: release.route, body: on(`"wait": true`)}
 )
@@ -38,7 +38,7 @@ const (
 )
 
 func (t *Tenant) acquire(ctx context.Context) (words, error) {
-	a, err := t.ask(ctx, acquire, nil)
+	a, err := t.insist(ctx, acquire, words{"key": fmt.Sprint(rand.Uint64())})
 	if err != nil {
 		return nil, err
 	}
@@ -46,6 +46,16 @@ func (t *Tenant) acquire(ctx context.Context) (words, error) {
 	defer t.mu.Unlock()
 	t.acquired = append(t.acquired, a.Lease.ID)
 	return words{"lease": a.Lease.ID}, nil
+}
+
+// insist repeats a call until it is accepted, or ctx ends.
+func (t *Tenant) insist(ctx context.Context, c call, w words) (answer, error) {
+	for {
+		a, err := t.ask(ctx, c, w)
+		if err == nil || bench.Sleep(ctx, retry/10) != nil {
+			return a, err
+		}
+	}
 }
 
 func (t *Tenant) askAll(ctx context.Context, w words, all ...call) error {
@@ -146,7 +156,7 @@ func (t *Tenant) holdInstances(ctx context.Context) {
 			_ = t.askAll(ctx, w, shell("Start", "events", floodEvents, ""))
 		})
 	}
-	all.start(ctx, takers, retry/10, func() {
+	all.start(ctx, takers, 0, func() {
 		w, err := t.acquire(ctx)
 		if err != nil {
 			return
@@ -159,9 +169,7 @@ func (t *Tenant) holdInstances(ctx context.Context) {
 		}
 		_ = bench.Sleep(ctx, rand.N(t.Length/4))
 		// The lease stays this taker's until the service lets it go.
-		for t.askAll(ctx, w, release) != nil && bench.Sleep(ctx, retry/10) == nil {
-			continue
-		}
+		_, _ = t.insist(ctx, release, w)
 	})
 }
 
@@ -180,9 +188,7 @@ func (t *Tenant) Close(ctx context.Context) Report {
 	for _, id := range t.acquired {
 		all.Go(func() {
 			w := words{"lease": id}
-			for t.askAll(ctx, w, releaseAndWait) != nil && bench.Sleep(ctx, retry/4) == nil {
-				continue
-			}
+			_, _ = t.insist(ctx, releaseAndWait, w)
 			_ = t.askAll(ctx, w, call{route: leases + "DeleteOutputs", body: theLease})
 		})
 	}
