@@ -52,6 +52,8 @@ const (
 	maxInput = 16 << 20
 	// messageFactor is how many times its size a message takes while it is read and decoded.
 	messageFactor = 3
+	// freeMessage is not counted, so that a tenant with no room can still kill a command or stop a watcher.
+	freeMessage = 1 << 10
 )
 
 // rpcOptions take no compressed request, which the SDKs never send, so that a message is as large as its body.
@@ -73,7 +75,7 @@ func (m methods) serve(w http.ResponseWriter, r *http.Request) error {
 	s := sandboxOf(r.Context())
 	s.body = s.space.Charge()
 	defer s.body.Close()
-	r.Body = chargedBody{r.Body, r.Context(), s.body}
+	r.Body = &chargedBody{r.Body, r.Context(), s.body, freeMessage}
 	method.ServeHTTP(w, r)
 	return nil
 }
@@ -83,11 +85,14 @@ type chargedBody struct {
 	io.ReadCloser
 	ctx    context.Context
 	charge *work.Charge
+	free   int
 }
 
-func (b chargedBody) Read(p []byte) (int, error) {
+func (b *chargedBody) Read(p []byte) (int, error) {
 	n, err := b.ReadCloser.Read(p)
-	if refusal := b.charge.Add(b.ctx, messageFactor*n); refusal != nil {
+	free := min(n, b.free)
+	b.free -= free
+	if refusal := b.charge.Add(b.ctx, messageFactor*(n-free)); refusal != nil {
 		return 0, refusal
 	}
 	return n, err

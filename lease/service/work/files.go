@@ -148,8 +148,8 @@ func (f Files) Read(ctx context.Context, path string, open func(*wire.Entry) io.
 	}, path)
 }
 
-// Write puts a file at path, making its parents, and replaces one that is there
-// only when it is whole. A zero mode keeps that one's, or is 0644; a zero time is now.
+// Write puts a file at path, making its parents. One that is there keeps its
+// content until the new one is whole. A zero mode keeps that one's, or is 0644; a zero time is now.
 // Extended attributes are names and values in turn.
 func (f Files) Write(ctx context.Context, path string, mode fs.FileMode, modified time.Time, content io.Reader, xattrs ...string) error {
 	return f.upload(ctx, path, func(upload *guest.Upload) error {

@@ -80,15 +80,20 @@ func parsePorts(ports string) (local, remote int, err error) {
 	return int(from), int(to), nil
 }
 
-// untilEnded returns why the lease can no longer be used. It outlasts a service that is briefly out of reach.
+// untilEnded returns why the lease can no longer be used. It outlasts a service that is out of reach for as long as a command does.
 func untilEnded(ctx context.Context, l *lease.Lease) error {
-	for {
+	const patience = time.Minute
+	for reached := time.Now(); ; {
 		select {
 		case <-ctx.Done():
 			return ctx.Err()
 		case <-time.After(leasePoll):
 		}
-		if _, err := l.Processes(ctx, false); err != nil && !errors.Is(err, lease.ErrUnavailable) {
+		// A tenant at its memory limit may be refused the list, while its lease lives on.
+		switch _, err := l.Processes(ctx, false); {
+		case err == nil, errors.Is(err, lease.ErrBusy), errors.Is(err, lease.ErrTooLarge):
+			reached = time.Now()
+		case !errors.Is(err, lease.ErrUnavailable), time.Since(reached) > patience:
 			return err
 		}
 	}
