@@ -113,8 +113,8 @@ func TestGroupsLieInsideTheTreeThatSystemdDelegated(t *testing.T) {
 	}
 	dir := t.TempDir()
 	defer func() {
+		_, _ = left.Process.Kill(), left.Wait()
 		must(t, errors.Join(RemoveRecorded(t.Context(), dir), machines.Remove(t.Context()), service.Remove(t.Context())))
-		_ = left.Wait()
 	}()
 
 	var output strings.Builder
