@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/warmpool/warmpool/pool/driver"
 	"github.com/warmpool/warmpool/pool/driver/oci"
 	"github.com/warmpool/warmpool/pool/template"
 	"github.com/warmpool/warmpool/pool/template/templatetest"
@@ -137,4 +138,24 @@ func TestTheCoreGuardDoesNotDependOnTheServicesOwnLimit(t *testing.T) {
 			t.Fatal(err)
 		}
 	})
+}
+
+func TestAHardLinkKeepsTheOwner(t *testing.T) {
+	for _, runtime := range []oci.Runtime{oci.Container, oci.GVisor} {
+		instance := templatetest.Start(t, buildOn(t, runtime))
+		if got := templatetest.Shell(t, instance, "cd /tmp; touch f; chown 1234:56 f; ln f g; stat -c %u:%g f g"); got != "1234:56\n1234:56" {
+			t.Errorf("%s: the owners are %q", runtime, got)
+		}
+	}
+}
+
+func TestARunscThatLosesOwnersStartsNothing(t *testing.T) {
+	dir := t.TempDir()
+	must(t, os.WriteFile(dir+"/runsc", []byte("#!/bin/sh\necho runsc version 0.0~20240729.0\n"), 0o700))
+	t.Setenv("PATH", dir)
+	old, err := oci.New(t.Context(), oci.GVisor) // The driver must still exist, to adopt.
+	must(t, err)
+	if _, err := old.Boot(t.Context(), driver.Spec{}, dir); err == nil || !strings.Contains(err.Error(), "20250611 or later") {
+		t.Errorf("got %v", err)
+	}
 }

@@ -6,7 +6,6 @@ package oci
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -39,17 +38,30 @@ func Levels() []driver.Level {
 	return []driver.Level{driver.LevelFilesystem, driver.LevelSockets, driver.LevelEnv, driver.LevelSnapshot}
 }
 
-var releaseYear = regexp.MustCompile(`(20\d\d)\d{4}`)
+// oldestRunsc is the first release in which a hard link leaves a file's owner as it is.
+const oldestRunsc = "20250611"
+
+var releaseDate = regexp.MustCompile(`20\d{6}`)
+
+// checkRelease is for new sandboxes alone: those that run are adopted whatever is installed.
+func (d *Driver) checkRelease() error {
+	if date := releaseDate.FindString(d.info.Version); d.runtime == GVisor && date != "" && date < oldestRunsc {
+		return fmt.Errorf("%s gives a file to whoever links to it: install release %s or later, %s", d.info.Version, oldestRunsc, fromGVisor)
+	}
+	return nil
+}
+
+const fromGVisor = "from https://gvisor.dev/docs/user_guide/install/"
 
 // New finds the runtime.
 func New(ctx context.Context, runtime Runtime) (*Driver, error) {
-	program, boundary := "runc", driver.BoundarySharedKernel
+	program, boundary, remedy := "runc", driver.BoundarySharedKernel, "run `sudo apt-get install runc`"
 	if runtime == GVisor {
-		program, boundary = "runsc", driver.BoundaryUserKernel
+		program, boundary, remedy = "runsc", driver.BoundaryUserKernel, "get it "+fromGVisor
 	}
 	binary, err := exec.LookPath(program)
 	if err != nil {
-		return nil, fmt.Errorf("%s is not installed: run `sudo apt-get install %[1]s`", program)
+		return nil, fmt.Errorf("%s is not installed: %s", program, remedy)
 	}
 	if os.Geteuid() != 0 {
 		return nil, fmt.Errorf("driver %s needs root, for loop devices and cgroups: run the service with sudo", runtime)
@@ -60,10 +72,6 @@ func New(ctx context.Context, runtime Runtime) (*Driver, error) {
 	}
 	line, _, _ := strings.Cut(string(banner), "\n")
 	version := strings.Replace(line, " version ", " ", 1)
-	// An older runsc accepts a mount namespace and then leaks its mounts.
-	if year := releaseYear.FindStringSubmatch(version); runtime == GVisor && year != nil && year[1] < "2024" {
-		return nil, errors.New(version + " cannot host a cell: install a release of 2024 or later, such as Debian's backport")
-	}
 	namespaces := []string{"user", "mnt", "net", "ipc", "uts"}
 	// runsc may start gVisor's kernel in the caller's PID namespace. The guest's processes are that kernel's own.
 	if runtime == Container {
@@ -90,6 +98,9 @@ type image struct {
 
 // Load implements driver.Driver.
 func (d *Driver) Load(_ context.Context, spec driver.Spec, _ string) (driver.Snapshot, error) {
+	if err := d.checkRelease(); err != nil {
+		return nil, err
+	}
 	root, err := attach(spec.Root, os.O_RDONLY)
 	if err != nil {
 		return nil, err
