@@ -33,7 +33,13 @@ const gulp = "dd if=/dev/zero of=/dev/null bs=400M count=1"
 
 func (g guest) expectExit(script string, reason wire.ExitReason, code int) {
 	g.t.Helper()
-	if exit, output := g.run(shell(script)); exit.Reason != reason || exit.Code != code {
+	exit, output := g.run(shell(script))
+	// gVisor lets a system call finish before a kill, and a command that ends right after it can then be first.
+	for tries := 0; script == gulp && exit.Code == 0 && g.Template.Driver.Boundary == driver.BoundaryUserKernel && tries < 3; tries++ {
+		g.t.Log("the command outran its kill")
+		exit, output = g.run(shell(script))
+	}
+	if exit.Reason != reason || exit.Code != code {
 		g.t.Errorf("%s\n%s with status %d, want reason %d and status %d: %s", script, &exit, exit.Code, reason, code, output)
 	}
 }

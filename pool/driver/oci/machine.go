@@ -173,7 +173,7 @@ func (m *machine) Exited() <-chan struct{} { return m.supervisor.Exited() }
 func (m *machine) OOMKills() (int, error) {
 	kills, err := m.group.OOMKills()
 	if m.oom != nil {
-		kills += int(m.oom.kills.Load())
+		kills += m.oom.count()
 	}
 	return kills, err
 }

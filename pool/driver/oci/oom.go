@@ -7,7 +7,6 @@ import (
 	"net"
 	"os"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/procfs"
@@ -24,6 +23,8 @@ const (
 	loanTerm = 20 * time.Second
 	// freeingTime is how long gVisor may give nothing back after a kill, before another process is killed.
 	freeingTime = 2 * time.Second
+	// regrowth, in that time, shows that a process is living on the loan.
+	regrowth = 32 << 20
 )
 
 // oomKiller keeps a gVisor sandbox alive at its memory cap. All of a command's
@@ -34,8 +35,10 @@ type oomKiller struct {
 	stall   *cgroup.Stall
 	agent   *net.UnixConn
 	// turn is the driver's, and holds a token while any of its sandboxes has a loan.
-	turn  chan struct{}
-	kills atomic.Int64
+	turn chan struct{}
+	// asking guards kills, and is held from a request to its answer.
+	asking sync.Mutex
+	kills  int
 	// lending is held while the cap is raised.
 	lending sync.Mutex
 	cancel  context.CancelFunc
@@ -62,13 +65,13 @@ func (k *oomKiller) run(ctx context.Context) {
 	defer close(k.done)
 	// An earlier service may have died during a loan.
 	k.lending.Lock()
-	repaid, err := k.stall.Recall()
+	fits, err := k.stall.Recall()
 	k.lending.Unlock()
 	for err == nil {
-		if repaid && k.stall.Wait() != nil {
+		if fits && k.stall.Wait() != nil {
 			return
 		}
-		repaid, err = true, k.relieve(ctx)
+		fits, err = true, k.relieve(ctx)
 	}
 	if ctx.Err() == nil {
 		_ = k.sandbox.Kill()
@@ -91,23 +94,22 @@ func (k *oomKiller) relieve(ctx context.Context) error {
 	if err != nil {
 		loan = maxLoan / 4 // The service is short of descriptors, which is no reason to end a lease.
 	}
-	// The request goes first, so that it is waiting when the sandbox wakes.
-	for repaid := false; !repaid; {
-		if err := errors.Join(k.ask(ctx), k.stall.Lend(loan)); err != nil {
+	for request := wire.KillIfFull; ; {
+		killed, err := k.ask(ctx, request, loan)
+		if err != nil {
 			return err
 		}
-		answer := make([]byte, 1)
-		if _, err := k.agent.Read(answer); err != nil {
+		switch memory, err := k.awaitRepayment(ctx); {
+		case err != nil || memory == repaid:
 			return err
-		}
-		if repaid, err = k.awaitRepayment(ctx); err != nil {
-			return err
-		}
-		if !repaid && answer[0] != wire.Killed {
+		case memory == growing:
+			request = wire.KillIfFull
+		case !killed && request == wire.KillAnyway:
 			return errors.New("no process holds the memory")
+		default:
+			request = wire.KillAnyway
 		}
 	}
-	return nil
 }
 
 // affordableLoan leaves the host half of what it has free.
@@ -123,39 +125,68 @@ func affordableLoan() (int64, error) {
 	return min(maxLoan, int64(*memory.MemAvailableBytes/2)), nil
 }
 
-func (k *oomKiller) ask(ctx context.Context) error {
+// ask sends a request, and lends the memory with which the sandbox can answer.
+func (k *oomKiller) ask(ctx context.Context, request byte, loan int64) (killed bool, err error) {
+	k.asking.Lock()
+	defer k.asking.Unlock()
 	deadline, _ := ctx.Deadline()
 	raw, err := k.agent.SyscallConn()
-	if err != nil {
-		return err
+	if err := errors.Join(err, k.agent.SetDeadline(deadline)); err != nil {
+		return false, err
 	}
 	// An answer may be left that an earlier service did not live to read.
 	_ = raw.Control(func(fd uintptr) { _, _, _ = unix.Recvfrom(int(fd), make([]byte, 16), unix.MSG_DONTWAIT) })
-	k.kills.Add(1) // Before the command's end can be heard of.
-	if err := k.agent.SetDeadline(deadline); err != nil {
-		return err
+	// The request goes first, so that it is waiting when the sandbox wakes.
+	message := []byte{request}
+	_, err = k.agent.Write(message)
+	if err := errors.Join(err, k.stall.Lend(loan)); err != nil {
+		return false, err
 	}
-	_, err = k.agent.Write([]byte{0})
-	return err
+	if _, err := k.agent.Read(message); err != nil || message[0] != wire.Killed {
+		return false, err
+	}
+	k.kills++
+	return true, nil
 }
 
+// count waits for an answer that is due, since the command's end may be heard of first.
+func (k *oomKiller) count() int {
+	k.asking.Lock()
+	defer k.asking.Unlock()
+	return k.kills
+}
+
+// trend is what a sandbox's memory did after a request to kill.
+type trend int
+
+const (
+	steady trend = iota
+	growing
+	repaid
+)
+
 // awaitRepayment polls for as long as gVisor keeps giving pages back.
-func (k *oomKiller) awaitRepayment(ctx context.Context) (bool, error) {
+func (k *oomKiller) awaitRepayment(ctx context.Context) (trend, error) {
 	least, fell := int64(1<<62), time.Now()
 	for time.Since(fell) < freeingTime {
-		if repaid, err := k.stall.Recall(); repaid || err != nil {
+		if fits, err := k.stall.Recall(); fits || err != nil {
 			return repaid, err
 		}
-		if held, err := k.stall.Held(); err == nil && held < least {
+		switch held, err := k.stall.Held(); {
+		case err != nil:
+			return steady, err
+		case held < least:
 			least, fell = held, time.Now()
+		case held > least+regrowth:
+			return growing, nil
 		}
 		select {
 		case <-ctx.Done():
-			return false, context.Cause(ctx)
+			return steady, context.Cause(ctx)
 		case <-time.After(2 * time.Millisecond):
 		}
 	}
-	return false, nil
+	return steady, nil
 }
 
 // stop may be repeated.

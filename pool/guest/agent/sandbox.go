@@ -41,7 +41,7 @@ func startSandbox(runtime string) (platform, error) {
 	}
 	if s.gvisor {
 		unix.CloseOnExec(oomChannel)
-		go killOnDemand(pollable(oomChannel))
+		go killOnDemand(pollable(oomChannel), s.memory)
 	} else if s.hidden, err = planHiding(); err != nil {
 		return nil, err
 	}

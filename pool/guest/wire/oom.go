@@ -27,11 +27,14 @@ func (b *OOMBlame) Explain(exit *Exit, before int, count func() int) {
 	}
 }
 
-// A gVisor sandbox has a second socket, on which any byte asks the agent to kill
-// the cell's largest process. These are the answers.
+// A gVisor sandbox has a second socket, on which the host asks the agent to kill
+// the cell's largest process. A request and its answer are one byte each.
 const (
-	NothingToKill byte = iota
+	// KillIfFull spares a cell that is far below its cap: the process that filled it may have ended meanwhile.
+	KillIfFull byte = iota + 1
+	KillAnyway
 	Killed
+	KilledNothing
 )
 
 // MemoryVariable gives a sandbox's agent the memory cap, in bytes.
