@@ -177,3 +177,20 @@ func TestAnOutputThatIsGoneIsReportedUnlessTheServiceRemovedIt(t *testing.T) {
 		t.Errorf("the output that was pruned meanwhile: %v", output)
 	}
 }
+
+func TestARestoreThatWasCutShortCanBeRepeated(t *testing.T) {
+	for last, shared := range map[string]bool{node.RecordsFile: false, "node.id": true} {
+		from, to := used(t, map[string]time.Duration{"ls-1": time.Hour}), empty(t)
+		from.Shared = shared
+		check(t, os.WriteFile(filepath.Join(from.StateDir, "node.id"), []byte("0000000a"), 0o600))
+		path := written(t, from)
+		check(t, restore(t, to, path))
+		whole := files(to.StateDir)
+		check(t, os.Remove(filepath.Join(to.StateDir, last)), os.RemoveAll(to.Outputs))
+		check(t, restore(t, to, path))
+		if !maps.Equal(whole, files(to.StateDir)) {
+			t.Errorf("the second time: %v", files(to.StateDir))
+		}
+		wantError(t, "never replaces", restore(t, to, path))
+	}
+}

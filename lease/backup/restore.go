@@ -84,8 +84,7 @@ func (r *restorer) last() string {
 
 func (r *restorer) checkUnused(ctx context.Context) error {
 	inUse := fmt.Errorf("%s holds a service's state, which a restore never replaces: move it away, or set WARMPOOL_STATE_DIR to an empty folder", r.StateDir)
-	hadRecords := node.HadRecords(r.StateDir)
-	if exists(r.path(cluster.NodeFile)) && !hadRecords || r.Shared && hadRecords {
+	if exists(r.path(cluster.NodeFile)) && (r.Shared || !node.HadRecords(r.StateDir)) {
 		return inUse
 	}
 	err := store.VerifySQLite(ctx, r.path(node.RecordsFile))
