@@ -104,7 +104,7 @@ func TestARealPoolUnderLoad(t *testing.T) {
 	alertmanager := daemon(t, "prometheus-alertmanager", "--cluster.listen-address=", "--storage.path="+t.TempDir(),
 		"--config.file="+adapted(t, "prometheus/alertmanager.yml", "https://alerts.example", receivers.URL))
 	server := daemon(t, "prometheus", "--storage.tsdb.path="+t.TempDir(), "--config.file="+adapted(t, "prometheus/prometheus.yml",
-		"127.0.0.1:7420", metrics.Listener.Addr().String(), "127.0.0.1:9093", alertmanager,
+		"127.0.0.1:7421", metrics.Listener.Addr().String(), "127.0.0.1:9093", alertmanager,
 		"scrape_interval: 15s", "scrape_interval: 1s", "evaluation_interval: 15s", "evaluation_interval: 1s", "rules.yml", must(filepath.Abs("prometheus/rules.yml"))))
 	service := servicetest.Start(t, func(c *node.Config) {
 		c.Registerer, c.Templates = registry, append(c.Templates, servicetest.Leaky(c.Templates[0], "leaky"))

@@ -39,7 +39,7 @@ func TestThreeServicesOnOneRedisAreOnePool(t *testing.T) {
 		t.Fatalf("three leases through one node ran on %v", leases)
 	}
 	wantAll(t, ash.ok(t, "status"), "ash", "birch", "cedar")
-	wantAll(t, fetchAs(t, "", http.MethodGet, ash.url+"/metrics"), "warmpool_store_reachable", "warmpool_unsent_records")
+	wantAll(t, fetchAs(t, strings.TrimSpace(readFile(t, ash.state, "admin.key")), http.MethodGet, ash.url+"/metrics"), "warmpool_store_reachable", "warmpool_unsent_records")
 	var doomed string
 	// Status leaves out the instances of a node that is slow to answer.
 	eventually(t, "ash shows cedar's lease", func() bool {

@@ -33,10 +33,10 @@ func readFile(t *testing.T, path ...string) string {
 	return string(text)
 }
 
-func TestOnePortServesHealthMetricsAndGRPC(t *testing.T) {
+func TestOnePortServesHealthAndGRPC(t *testing.T) {
 	t.Parallel()
 	for path, want := range map[string]string{
-		"/healthz": "ok", "/readyz": "ready", "/metrics": `warmpool_proofs_total{proof="memory",template="default",verdict="pass"}`,
+		"/healthz": "ok", "/readyz": "ready",
 		"/oidc/.well-known/openid-configuration": `"` + shared.url + `/oidc"`,
 	} {
 		if status, body := shared.get(path); status != http.StatusOK || !strings.Contains(body, want) {
@@ -51,6 +51,27 @@ func TestOnePortServesHealthMetricsAndGRPC(t *testing.T) {
 	if err := conn.Invoke(ctx, api.OperatorServiceGetStatusProcedure, &api.GetStatusRequest{}, &status); err != nil || !status.Operator {
 		t.Errorf("gRPC gives %v, %v", &status, err)
 	}
+}
+
+func TestMetricsNeedTheAdminKeyOrAListenerOfTheirOwn(t *testing.T) {
+	t.Parallel()
+	scrape := func(url, key string) string {
+		return newUser(t).with("KEY="+key).shell(t, `curl -s -w ' %{http_code}' ${KEY:+-H "Authorization: Bearer $KEY"} `+url).stdout
+	}
+	const metric = `warmpool_proofs_total{proof="memory",template="default",verdict="pass"}`
+	wantAll(t, scrape(shared.url+"/metrics", strings.TrimSpace(readFile(t, shared.state, lease.KeyFile))), metric, " 200")
+	for key, status := range map[string]string{"": " 401", shared.ok(t, "tenant", "add", "scraper"): " 403"} {
+		if got := scrape(shared.url+"/metrics", key); !strings.HasSuffix(got, status) || !strings.Contains(got, "metrics.listen") || strings.Contains(got, metric) {
+			t.Errorf("want%s, and got %.300s", status, got)
+		}
+	}
+
+	s := newUser(t).serve(t, "metrics: {listen: 0}\ntemplates: {default: {warm: {min: 0}}}")
+	s.job.stderr.await(t, "metrics=")
+	_, own, _ := strings.Cut(s.job.stderr.String(), "metrics=")
+	own = strings.Fields(own)[0]
+	wantAll(t, scrape(own, ""), "warmpool_build_failing", " 200")
+	wantAll(t, scrape(strings.TrimSuffix(own, "/metrics")+api.OperatorServiceGetStatusProcedure, ""), " 404")
 }
 
 func TestSecretsAreInNoCoreDumpAndNoOtherUsersReach(t *testing.T) {
@@ -123,7 +144,7 @@ func TestNoResidueReachesTheNextTenantAndSIGINTLeavesNothing(t *testing.T) {
 	}
 }
 
-func TestSIGHUPRollsATemplateAndABadFileChangesNothing(t *testing.T) {
+func TestAReloadRollsATemplateAndABadFileChangesNothing(t *testing.T) {
 	t.Parallel()
 	// The versions differ in warmup alone, so they share one snapshot.
 	version := func(name string) string {
@@ -136,7 +157,6 @@ func TestSIGHUPRollsATemplateAndABadFileChangesNothing(t *testing.T) {
 		must(t, s.job.Process.Signal(syscall.SIGHUP))
 		s.job.stderr.await(t, logged)
 	}
-	// An instance that is started for a waiting caller skips its warmup.
 	next := func() string {
 		eventually(t, "an instance is ready", func() bool { return s.template(t).Ready > 0 })
 		return s.ok(t, "run", "--wait", "0", "--", "cat", "/tmp/version")
@@ -145,12 +165,19 @@ func TestSIGHUPRollsATemplateAndABadFileChangesNothing(t *testing.T) {
 
 	reload("templates: {default: {memroy: 1GiB}}\n", "the old configuration still serves")
 	wantAll(t, s.warnings(), "pool.yaml:1:", "did you mean")
+	s.fails(t, 1, "the old configuration still serves: pool.yaml:1:", "reload")
 	reload("", "cut short")
+	s.write(t, "pool.yaml", "templates: {default: {image: 'builtin:typo'}}")
+	s.fails(t, 1, "builtin:busybox", "reload")
+	s.with("WARMPOOL_KEY="+s.ok(t, "tenant", "add", "acme")).fails(t, 1, "admin key", "reload")
 	if got := next(); got != "old" {
 		t.Errorf("after a bad file: %s", got)
 	}
 	reload("owners: {memory: other}\n"+version("new"), "msg=reloaded")
 	wantAll(t, s.warnings(), "only after a restart", "owners")
+	if again := s.run(t, "reload"); again.status != 0 || !strings.Contains(again.stderr, "only after a restart: owners") {
+		t.Errorf("warmpool reload: %+v", again)
+	}
 	eventually(t, "the new version serves", func() bool { return next() == "new" })
 	if got := next(); got != "new" {
 		t.Errorf("after the roll: %s", got)

@@ -6,7 +6,7 @@ global:
 scrape_configs:
   - job_name: warmpool # WarmpoolDown looks for this name.
     static_configs:
-      - targets: ["127.0.0.1:7420"]
+      - targets: ["127.0.0.1:7421"] # metrics.listen in warmpool's configuration.
 
 rule_files:
   - rules.yml

@@ -75,7 +75,7 @@ groups:
           description: Raise warm.min or warm.max, or add a host.
 
       - alert: WarmpoolPoolExhausted
-        expr: sum by (job, template) (increase(warmpool_claims_total{result="exhausted"}[5m])) > 0
+        expr: sum by (job, template) (increase(warmpool_acquires_total{result="pool_exhausted"}[5m])) > 0
         labels: {severity: warning}
         annotations:
           summary: Acquires of {{ $labels.template }} were refused for want of an instance.
@@ -103,6 +103,13 @@ groups:
         annotations:
           summary: Records cannot be written, so acquires are refused.
           description: Check that the state folder's disk has room. The service's log has the error.
+
+      - alert: WarmpoolWritesLost
+        expr: increase(warmpool_lost_writes_total[15m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "The host lost writes of a lease of {{ $labels.template }}, so its outputs failed."
+          description: Check that the state folder's disk has room, and whether host.disk overcommits it.
 
       - alert: WarmpoolCutOff
         expr: warmpool_store_reachable == 0

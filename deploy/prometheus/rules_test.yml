@@ -139,7 +139,7 @@ tests:
   - name: one refusal fires
     interval: 1m
     input_series:
-      - series: 'warmpool_claims_total{job="warmpool", instance="a", template="t", result="exhausted"}'
+      - series: 'warmpool_acquires_total{job="warmpool", instance="a", template="t", result="pool_exhausted"}'
         values: 0x9 1x20
     promql_expr_test:
       - {eval_time: 9m, expr: 'count by (alertname) (ALERTS{alertstate="firing"})', exp_samples: []}
@@ -172,6 +172,15 @@ tests:
     promql_expr_test:
       - {eval_time: 4m, expr: 'count by (alertname) (ALERTS{alertstate="firing"})', exp_samples: []}
       - {eval_time: 5m, expr: 'count by (alertname) (ALERTS{alertstate="firing"})', exp_samples: [{labels: '{alertname="WarmpoolRecordsFailing"}', value: 1}]}
+
+  - name: a lost write fires
+    interval: 1m
+    input_series:
+      - series: 'warmpool_lost_writes_total{job="warmpool", instance="a", template="default"}'
+        values: 0x4 1x5
+    promql_expr_test:
+      - {eval_time: 4m, expr: 'count by (alertname) (ALERTS{alertstate="firing"})', exp_samples: []}
+      - {eval_time: 5m, expr: 'count by (alertname) (ALERTS{alertstate="firing"})', exp_samples: [{labels: '{alertname="WarmpoolWritesLost"}', value: 1}]}
 
   - name: a node that stays cut off fires
     interval: 1m

@@ -1763,7 +1763,7 @@ func (x *ListLeasesRequest) GetPageToken() string {
 type ListLeasesResponse struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Leases []*Lease               `protobuf:"bytes,1,rep,name=leases,proto3" json:"leases,omitempty"`
-	// Empty on the last page.
+	// Empty on the last page. Any other page may be short, or have no lease at all.
 	NextPageToken string `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

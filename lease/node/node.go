@@ -23,6 +23,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 	"go.opentelemetry.io/otel/trace/noop"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/broker"
 	"github.com/warmpool/warmpool/lease/cluster"
 	"github.com/warmpool/warmpool/lease/e2b"
@@ -54,6 +55,7 @@ const (
 	DefaultOutputHold     = 5 * time.Minute
 	DefaultMaxOutputBytes = 16 << 30
 	DefaultMaxRecordBytes = 1 << 30
+	DefaultMinRetention   = 24 * time.Hour
 )
 
 // Config is a node's settings. Only StateDir and Templates are required.
@@ -74,6 +76,12 @@ type Config struct {
 	OutputHold time.Duration
 	// MaxOutputBytes bounds one lease's outputs, and MaxRecordBytes the records of all that ended.
 	MaxOutputBytes, MaxRecordBytes int64
+	// MaxDiskBytes is what the disks of all leases may add up to. Zero is the space that is really there.
+	MaxDiskBytes int64
+	// MinRetention is the least that a request can shorten a record's retention to.
+	MinRetention time.Duration
+	// Reload, if it is set, is what the operator's call of that name does.
+	Reload func(context.Context) (needRestart []string, err error)
 
 	// Clock times leases, keys and retention. Guests and the pool keep real time.
 	Clock      clockwork.Clock
@@ -90,6 +98,7 @@ type Node struct {
 	prover  *proofs.Prover
 	ladders *reset.Metrics
 	service *service.Service
+	gate    *account.Gate
 	handler http.Handler
 	// cluster is nil for a node on its own.
 	cluster *cluster.Cluster
@@ -137,14 +146,23 @@ func (n *Node) assemble(ctx context.Context) (err error) {
 		n.builderOf(t).update(func(*service.Template) {})
 	}
 	parts := service.Config{
-		Estate: &estate{runDir: n.path(InstancesDir), log: c.Logger, drivers: n.driver}, Resumed: work.Resume, DiskFull: n.diskFull,
-		Templates: n.templates, OutputHold: cmp.Or(c.OutputHold, DefaultOutputHold),
+		Estate: &estate{runDir: n.path(InstancesDir), log: c.Logger, drivers: n.driver}, Resumed: work.Resume, Reload: c.Reload,
+		Templates: n.templates, OutputHold: cmp.Or(c.OutputHold, DefaultOutputHold), MinRetention: cmp.Or(c.MinRetention, DefaultMinRetention),
 		MaxOutputBytes: cmp.Or(c.MaxOutputBytes, DefaultMaxOutputBytes), MaxRecordBytes: cmp.Or(c.MaxRecordBytes, DefaultMaxRecordBytes),
 		Clock: c.Clock, Logger: c.Logger, Tracer: c.Tracer, Registerer: c.Registerer,
 	}
 	if err := n.openRecords(ctx, &parts); err != nil {
 		return err
 	}
+	n.openDisks(&parts)
+	if c.Host, err = c.Host.OrThisMachine(); err != nil {
+		return err
+	}
+	descriptors, err := descriptorLimit()
+	if err != nil {
+		return err
+	}
+	n.gate, parts.HostMemory = account.NewGate(descriptors), c.Host.Memory
 	if err := n.openPool(); err != nil {
 		return err
 	}
@@ -159,8 +177,10 @@ func (n *Node) assemble(ctx context.Context) (err error) {
 	public.Handle("/", n.service.Authenticate(private))
 	e2b.Register(public, n.service)
 	public.Handle(broker.PathPrefix, n.broker.Handler())
-	if n.handler = public; n.cluster != nil {
-		n.handler = n.cluster.Start(ctx, n.service, parts.Tenants, public)
+	n.handler = n.gate.Handler(public)
+	if n.cluster != nil {
+		// A call is counted on the node that takes it, and on the one that it is sent on to.
+		n.handler = n.gate.Handler(n.cluster.Start(ctx, n.service, parts.Tenants, n.handler))
 	}
 	return n.registerMetrics()
 }
@@ -212,6 +232,9 @@ func (n *Node) unwind() error {
 
 // Handler serves the API. Its server needs HTTP/2 for gRPC, and no read or write timeout.
 func (n *Node) Handler() http.Handler { return n.handler }
+
+// Gate counts the calls of Handler. Its server should count its connections and other routes there too.
+func (n *Node) Gate() *account.Gate { return n.gate }
 
 // Service is what Handler serves, for a front of another kind.
 func (n *Node) Service() *service.Service { return n.service }

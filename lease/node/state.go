@@ -49,11 +49,3 @@ func Sweep(ctx context.Context, stateDir string) error {
 	_, err = e.Take(ctx, nil)
 	return errors.Join(err, lock.Close())
 }
-
-// minFree is the room on the state folder's disk below which no lease is admitted.
-const minFree = 64 << 20
-
-func (n *Node) diskFull() bool {
-	var disk unix.Statfs_t
-	return unix.Statfs(n.config.StateDir, &disk) == nil && disk.Blocks > 0 && disk.Bavail*uint64(disk.Bsize) < minFree
-}

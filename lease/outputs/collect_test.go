@@ -86,12 +86,12 @@ func TestRoomIsReservedAheadAndARefusalLeavesNothing(t *testing.T) {
 			}
 			return nil
 		}
-		object, err := outputs.CollectWithin(t.Context(), conn, "/out", store, "acme/ls-1/0", size, reserve)
+		object, err := outputs.Collect(t.Context(), conn, "/out", store, "acme/ls-1/0", size, reserve)
 		if !errors.Is(err, full) || !errors.Is(err, outputs.ErrUnfit) || errors.Is(err, outputs.ErrStore) || object.Stored != 0 || store.holds() != "" {
 			t.Errorf("%s: %+v, %v; it holds %q", kind, object, err, store.holds())
 		}
 		reserved, quota = 0, 2*size
-		object, err = outputs.CollectWithin(t.Context(), conn, "/out", store, "acme/ls-1/0", size, reserve)
+		object, err = outputs.Collect(t.Context(), conn, "/out", store, "acme/ls-1/0", size, reserve)
 		if err != nil || object.Stored != reserved || reserved < size || reserved > size+64<<10 {
 			t.Errorf("%s: %+v, %v; %d were reserved", kind, object, err, reserved)
 		}
@@ -106,7 +106,7 @@ func TestAnOutputThatFailsAtItsEndIsNotStored(t *testing.T) {
 		_ = tree.Stream.Finish(&wire.Failure{Message: "input/output error"})
 	})
 	for kind, store := range sites(t) {
-		_, err := outputs.CollectWithin(t.Context(), conn, "/out", store, "acme/ls-1/0", size, unlimited)
+		_, err := outputs.Collect(t.Context(), conn, "/out", store, "acme/ls-1/0", size, unlimited)
 		// This is how a guest's death reads.
 		pipe, dying := io.Pipe()
 		dying.CloseWithError(io.ErrUnexpectedEOF)
@@ -124,7 +124,7 @@ func TestAFileTooLargeForAFolderIsRefusedUnread(t *testing.T) {
 			_, err = tree.Write(zeros)
 		}
 	})
-	object, err := outputs.CollectWithin(t.Context(), conn, "/out", outputs.Folder(t.TempDir()), "acme/ls-1/0", 16<<20, unlimited)
+	object, err := outputs.Collect(t.Context(), conn, "/out", outputs.Folder(t.TempDir()), "acme/ls-1/0", 16<<20, unlimited)
 	if !errors.Is(err, outputs.ErrUnfit) || object.Size > 0 {
 		t.Errorf("after %d bytes: %v", object.Size, err)
 	}

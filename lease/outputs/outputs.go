@@ -70,15 +70,10 @@ type Object struct {
 }
 
 // Collect stores what the guest has at path as the object name, unless it is above maxBytes. Nothing may run in the guest.
-func Collect(ctx context.Context, conn *guest.Conn, path string, store Store, name string, maxBytes int64) (Object, error) {
-	return CollectWithin(ctx, conn, path, store, name, maxBytes, func(int64) error { return nil })
-}
-
-// CollectWithin stores what the guest has at path as the object name, unless it is above maxBytes. Nothing may run in the guest.
 //
 // It calls reserve before it takes room in the store, one call at a time and none after it has returned.
 // An error from reserve fails it, as ErrUnfit. After any error nothing is stored, and Size is what was read in vain.
-func CollectWithin(ctx context.Context, conn *guest.Conn, path string, store Store, name string, maxBytes int64, reserve func(bytes int64) error) (Object, error) {
+func Collect(ctx context.Context, conn *guest.Conn, path string, store Store, name string, maxBytes int64, reserve func(bytes int64) error) (Object, error) {
 	ctx, moved, stop := untilStalled(ctx)
 	defer stop()
 	files := conn.Files("0")

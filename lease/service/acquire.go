@@ -74,6 +74,8 @@ func (s *Service) countAcquire(ctx context.Context, demand Demand, repeated bool
 		result = string(cmp.Or(api.ReasonOf(err), api.ReasonInternal))
 	}
 	s.metrics.acquires.WithLabelValues(label, result).Inc()
+	// A counter that begins at one shows no increase.
+	s.metrics.acquires.WithLabelValues(label, string(api.ReasonPoolExhausted))
 }
 
 func (a *acquisition) run(ctx context.Context) (lease *api.Lease, repeated bool, err error) {

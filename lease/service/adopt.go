@@ -116,6 +116,10 @@ func (s *Service) adopt(ctx context.Context, b bequest, instance *template.Insta
 	l.adopted, l.revision = append(l.adopted, now.UTC()), m.Revision
 	l.acquired, l.expires, l.lastActive = lease.GetAcquiredAt().AsTime(), lease.GetExpiresAt().AsTime(), now
 	l.freeQuota = s.config.Tenants.Readmit(contract.GetTenant())
+	l.room = s.keepRoom(lease, instance)
+	for _, output := range lease.GetOutputs() {
+		l.countOutput(int64(output.GetStoredBytes()))
+	}
 	if lease.GetState() == api.StateEnding {
 		close(l.ending)
 	} else if graced := now.Add(min(RenewalGrace, l.deadline().Sub(now))); graced.After(l.expires) {

@@ -52,14 +52,28 @@ func (a *acquisition) allocate(ctx context.Context) (_ *api.Lease, err error) {
 	_, acquiring := a.config.Tracer.Start(ctx, "acquire")
 	defer acquiring.End()
 
-	if a.limits, err = template.Limits.narrowed(a.request); err != nil {
+	if a.limits, err = template.Limits.narrowed(a.request, a.config.MinRetention); err != nil {
 		return nil, err
 	}
-	if a.authority, err = authorityFor(template.Terms, a.who.tenant, a.request); err != nil {
+	if a.authority, err = a.authorityFor(template.Terms); err != nil {
 		return nil, err
 	}
 	if err := a.await(ctx, template.Tried); err != nil {
 		return nil, err
+	}
+	room, err := a.takeRoom(ctx, template.Caps)
+	if err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			room.free()
+		}
+	}()
+	if len(a.request.GetOutputs()) > 0 {
+		if err := a.checkStorage(ctx, a.who.tenant, a.outputsAdmitted(room)); err != nil {
+			return nil, err
+		}
 	}
 	claim, err := a.config.Pool.Acquire(ctx, pool.Request{
 		Template: a.template, Tenant: a.who.tenant, Subject: a.request.GetSubject(), Wait: max(time.Until(a.demand.Until), 0),
@@ -87,7 +101,8 @@ func (a *acquisition) allocate(ctx context.Context) (_ *api.Lease, err error) {
 		a.work.Go(func() { a.giveBack(ctx, claim) })
 		return nil, err
 	}
-	live.freeQuota = free
+	live.freeQuota, live.room = free, room
+	room.track(live.instance, live.instance.Template.Config.Caps)
 	return a.start(live), nil
 }
 

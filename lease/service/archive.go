@@ -90,3 +90,9 @@ func withEvidence(lease *api.Lease, earned receipt.Proofs) *api.Lease {
 	}
 	return lease
 }
+
+// unpackedSize is zero for what unpack refuses.
+func unpackedSize(packed []byte) int {
+	size, _ := s2.DecodedLen(bytes.TrimPrefix(packed, []byte{archiveFormat}))
+	return size
+}

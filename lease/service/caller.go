@@ -5,8 +5,10 @@ import (
 	"crypto/hmac"
 	"crypto/sha256"
 	"encoding/base64"
+	"slices"
 	"strings"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/tenant"
 )
@@ -47,7 +49,10 @@ func (s *Service) Identify(ctx context.Context, credential string) (context.Cont
 	if !ok {
 		return nil, api.Errorf(api.ReasonUnauthenticated, "the key is not known here, or was rotated or revoked")
 	}
-	ctx = context.WithValue(ctx, callerKey{}, who)
+	ctx, err := s.actFor(ctx, who)
+	if err != nil {
+		return nil, err
+	}
 	if who.lease != "" {
 		if _, err := s.active(ctx, who.lease); err != nil {
 			return nil, err
@@ -55,6 +60,17 @@ func (s *Service) Identify(ctx context.Context, credential string) (context.Cont
 	}
 	return ctx, nil
 }
+
+// actFor also counts the call against who's tenant.
+func (s *Service) actFor(ctx context.Context, who caller) (context.Context, error) {
+	if err := account.Identify(ctx, who.tenant, s.shares.Leases(who.tenant)); err != nil {
+		return nil, err
+	}
+	return context.WithValue(ctx, callerKey{}, who), nil
+}
+
+// IsOperator reports whether a context from Identify acts for the operator.
+func IsOperator(ctx context.Context) bool { return callerOf(ctx).operator() }
 
 // Key returns a context that ends when the caller's key stops being valid.
 func (s *Service) Key(ctx context.Context) context.Context {
@@ -136,8 +152,14 @@ func (s *Service) IssueToken(ctx context.Context, request *api.IssueTokenRequest
 	if err != nil {
 		return nil, err
 	}
-	if err := s.config.Store.Audit(ctx, live.event("lease.token", who.keyID, "")); err != nil {
-		return nil, s.unrecorded(ctx, err)
+	// A key's token for a lease is always the same, so only the first is an event.
+	live.saving.Lock()
+	defer live.saving.Unlock()
+	if !slices.Contains(live.tokenKeys, who.keyID) {
+		if err := s.config.Store.Audit(ctx, live.event("lease.token", who.keyID, "")); err != nil {
+			return nil, s.unrecorded(ctx, err)
+		}
+		live.tokenKeys = append(live.tokenKeys, who.keyID)
 	}
 	return &api.IssueTokenResponse{Token: s.token(live.id, who.keyID)}, nil
 }

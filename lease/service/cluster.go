@@ -102,7 +102,12 @@ func (s *Service) Offer(demand Demand) (pool.Offer, bool) {
 	if s.Draining() {
 		return pool.Offer{}, false
 	}
-	return s.config.Pool.Offer(demand.Template, demand.Tenant, demand.Subject)
+	offer, serves := s.config.Pool.Offer(demand.Template, demand.Tenant, demand.Subject)
+	if serves && !s.hasRoom(demand.Tenant, demand.Template) {
+		// As if one acquire were already waiting in vain.
+		offer = pool.Offer{Room: -1}
+	}
+	return offer, serves
 }
 
 // Offers is what anyone could have of each template.
@@ -138,6 +143,9 @@ func (a *acquisition) runShared(ctx context.Context) (lease *api.Lease, repeated
 	if lease, failure := a.earlier(ctx); lease != nil || failure != nil {
 		return lease, lease != nil, failure
 	}
+	if errors.Is(err, store.ErrFull) {
+		err = api.Retryf(api.ReasonUnavailable, time.Second, "%s", store.ErrFull)
+	}
 	if errors.Is(err, store.ErrDuplicate) {
 		err = api.Retryf(api.ReasonUnavailable, 250*time.Millisecond, "an earlier acquire with this key failed, and is being taken back")
 	}
@@ -147,7 +155,8 @@ func (a *acquisition) runShared(ctx context.Context) (lease *api.Lease, repeated
 // refusedByStore reports whether a record has surely not been stored, by a store that works.
 func refusedByStore(err error) bool {
 	_, tooFast := errors.AsType[*store.RateError](err)
-	return tooFast || errors.Is(err, store.ErrQuota) || errors.Is(err, store.ErrDuplicate) || errors.Is(err, store.ErrCutOff)
+	return tooFast || errors.Is(err, store.ErrQuota) || errors.Is(err, store.ErrDuplicate) ||
+		errors.Is(err, store.ErrCutOff) || errors.Is(err, store.ErrFull)
 }
 
 // Confirm makes the store agree with this node, after a time out of the pool's hearing. It ends the records

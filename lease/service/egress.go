@@ -9,20 +9,20 @@ import (
 	"slices"
 	"time"
 
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/broker"
 	"github.com/warmpool/warmpool/lease/broker/policy"
+	"github.com/warmpool/warmpool/lease/units"
 	"github.com/warmpool/warmpool/proofs/receipt"
 )
 
-// maxTightenings bounds a contract's history. Tightening to nothing is allowed beyond it.
-const maxTightenings = 32
-
-// authorityFor is the template's egress and secrets, as a tenant's request narrows and adds to them.
-func authorityFor(terms Terms, tenant string, request *api.AcquireRequest) (broker.Lease, error) {
-	authority := broker.Lease{Policy: terms.Egress, Audiences: terms.Audiences}
+// authorityFor is the template's egress and secrets, as the request narrows and adds to them.
+func (a *acquisition) authorityFor(terms Terms) (broker.Lease, error) {
+	authority, request := broker.Lease{Policy: terms.Egress, Audiences: terms.Audiences}, a.request
 	if request.GetEgress() != nil {
 		rules, err := rulesFrom(request.GetEgress().GetAllow())
 		if err == nil {
@@ -32,11 +32,22 @@ func authorityFor(terms Terms, tenant string, request *api.AcquireRequest) (brok
 			return authority, refusedByBroker(err)
 		}
 	}
+	operators := terms.Secrets
+	if !a.who.operator() && !a.config.Tenants.Given(a.who.tenant, a.template) {
+		operators = slices.DeleteFunc(slices.Clone(operators), func(s broker.Secret) bool { return len(s.Tenants) == 0 })
+	}
 	var err error
-	authority.Secrets, err = broker.MergeSecrets(authority.Policy, tenant, terms.Secrets, each(request.GetSecrets(), func(s *api.Secret) broker.Secret {
+	authority.Secrets, err = broker.MergeSecrets(authority.Policy, a.who.tenant, operators, each(request.GetSecrets(), func(s *api.Secret) broker.Secret {
 		return broker.Secret{Name: s.GetName(), Host: s.GetHost(), Kind: s.GetKind(), Header: s.GetHeader(), Username: s.GetUser(), Value: s.GetValue()}
 	}))
 	return authority, refusedByBroker(err)
+}
+
+func checkRules(allow []*api.EgressRule) error {
+	if size := proto.Size(&api.EgressPolicy{Allow: allow}); size > account.EgressRequestBytes {
+		return api.Errorf(api.ReasonTooLarge, "egress: the rules take %d bytes, and the limit is %s", size, units.Size(account.EgressRequestBytes))
+	}
+	return nil
 }
 
 func rulesFrom(allow []*api.EgressRule) ([]policy.Rule, error) {
@@ -109,6 +120,9 @@ func (s *Service) TightenEgress(ctx context.Context, request *api.TightenEgressR
 	if err != nil {
 		return nil, err
 	}
+	if err := checkRules(request.GetAllow()); err != nil {
+		return nil, err
+	}
 	rules, err := rulesFrom(request.GetAllow())
 	if err == nil {
 		err = live.tighten(rules, callerOf(ctx).keyID)
@@ -127,8 +141,8 @@ func (l *Live) tighten(rules []policy.Rule, keyID string) error {
 		return err
 	}
 	history := l.current().Lease.GetContract().GetEgress()
-	if len(rules) > 0 && len(history) > maxTightenings {
-		return api.Errorf(api.ReasonTooLarge, "the lease's egress has been tightened %d times: now it can only be closed", maxTightenings)
+	if err := l.checkHistory(history, rules); err != nil {
+		return err
 	}
 	if err := l.grant.Tighten(rules); err != nil {
 		// The lease may have ended, and so been revoked, since it was checked.
@@ -145,6 +159,26 @@ func (l *Live) tighten(rules []policy.Rule, keyID string) error {
 		l.trustBroker()
 	}
 	return err
+}
+
+// checkHistory bounds what tightenings add to the lease's record. Closing its egress always fits.
+func (l *Live) checkHistory(history []*api.EgressVersion, rules []policy.Rule) error {
+	if len(rules) == 0 {
+		return nil
+	}
+	if len(history) > account.Tightenings {
+		return api.Errorf(api.ReasonTooLarge, "the lease's egress has been tightened %d times: now it can only be closed", account.Tightenings)
+	}
+	next, err := policy.Restore(l.grant.Terms().Rules).Narrow(rules)
+	if err != nil || next.Version() == history[len(history)-1].GetVersion() {
+		return err
+	}
+	added := append(slices.Clone(history[1:]), egressOf(broker.Terms{Rules: next.Rules(), Opened: next.Opened()}, time.Time{}))
+	if proto.Size(&api.Contract{Egress: added}) > account.EgressHistoryBytes {
+		return api.Errorf(api.ReasonTooLarge,
+			"the lease's tightenings would take more than %s of its record: send fewer rules, or close its egress", units.Size(account.EgressHistoryBytes))
+	}
+	return nil
 }
 
 // trustBroker has later commands trust the broker for hosts whose TLS it did not open before.
@@ -172,6 +206,9 @@ func (s *Service) ReplaceSecret(ctx context.Context, request *api.ReplaceSecretR
 	if err != nil {
 		return nil, err
 	}
+	if !live.secretChanges.AllowN(s.clock.Now(), 1) {
+		return nil, api.Retryf(api.ReasonRateLimited, time.Second, "a lease's secrets may be replaced %d times at once, and then once a second", account.SecretChanges)
+	}
 	if err := live.grant.ReplaceSecret(request.GetName(), request.GetValue()); err != nil {
 		return nil, cmp.Or(live.check(), refusedByBroker(err))
 	}
@@ -188,6 +225,9 @@ func (s *Service) ListDenials(ctx context.Context, request *api.ListDenialsReque
 		return s.config.Cluster.Denials(ctx, node, request)
 	}
 	if err != nil {
+		return nil, err
+	}
+	if err := reserveReceipt(ctx, record.Receipt); err != nil {
 		return nil, err
 	}
 	// A lost lease's receipt has no traffic.

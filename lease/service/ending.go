@@ -155,12 +155,17 @@ func (l *Live) finish(record store.Record, stored bool) {
 	l.mu.Lock()
 	l.record, l.values = record, nil
 	l.mu.Unlock()
+	l.room.free()
+	if stored {
+		l.countOutput(-l.room.collected.Load())
+	}
 	close(l.finished)
 	for pause, open := retries(), true; !stored && open; {
 		open = s.sleep(s.closing, pause.NextBackOff())
 		err := l.storeLast(record)
 		stored = err == nil || errors.Is(err, store.ErrEnded)
 	}
+	l.countOutput(-l.room.collected.Load())
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.leases, l.id)
@@ -201,8 +206,12 @@ func (s *Service) Release(ctx context.Context, request *api.ReleaseRequest) (*ap
 		}
 	}
 	response := &api.ReleaseResponse{Lease: s.shown(record.Lease)}
-	if request.GetWait() {
-		response.Receipt, err = plainReceipt(record.Receipt)
+	if !request.GetWait() {
+		return response, nil
 	}
+	if err := reserveReceipt(ctx, record.Receipt); err != nil {
+		return nil, err
+	}
+	response.Receipt, err = plainReceipt(record.Receipt)
 	return response, err
 }

@@ -12,12 +12,13 @@ import (
 	"connectrpc.com/connect"
 	"go.opentelemetry.io/otel/propagation"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/store"
 )
 
 // MaxRequestBytes bounds one message.
-const MaxRequestBytes = 1 << 20
+const MaxRequestBytes = account.MessageBytes
 
 // Register adds the routes of leases and of the operator. Serve mux through Authenticate.
 func (s *Service) Register(mux *http.ServeMux) {
@@ -29,11 +30,15 @@ func (s *Service) Register(mux *http.ServeMux) {
 	mux.HandleFunc("GET /v1/leases/{lease}/outputs/{number}", s.serveOutput)
 }
 
-// Bounded refuses a message that is too large. Connect would say "resource exhausted", which invites a retry.
+// Bounded counts a call's message against its tenant, and refuses one that is too large. Connect would say "resource exhausted", which invites a retry.
 func (s *Service) Bounded(calls http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.ContentLength > MaxRequestBytes {
 			s.WriteError(w, r, api.Errorf(api.ReasonTooLarge, "the request has %d bytes, and the limit is 1 MiB", r.ContentLength))
+			return
+		}
+		if err := account.ReadMessage(r); err != nil {
+			s.WriteError(w, r, err)
 			return
 		}
 		if strings.HasPrefix(r.Header.Get("Content-Type"), "application/json") {
@@ -85,7 +90,7 @@ func (s *Service) HandlerOptions() []connect.HandlerOption {
 		connect.WithReadMaxBytes(MaxRequestBytes),
 		// Compressing a reply costs more time than sending it.
 		connect.WithCompressMinBytes(math.MaxInt),
-		connect.WithInterceptors(publicErrors{s}),
+		connect.WithInterceptors(publicErrors{s}, countedMessages{}),
 		connect.WithRecover(func(ctx context.Context, spec connect.Spec, _ http.Header, value any) error {
 			return s.Public(ctx, spec.Procedure, fmt.Errorf("panic: %v\n%s", value, debug.Stack()))
 		}),

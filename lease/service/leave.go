@@ -59,6 +59,7 @@ func (l *Live) leave() {
 	}
 	<-l.begun
 	l.claim.Leave()
+	l.room.free()
 	l.service.log.InfoContext(l.traced, "lease left for the next start", "lease", l.id)
 }
 
@@ -87,10 +88,12 @@ func (s *Service) Refusal() string {
 	switch {
 	case s.draining.Load():
 		return "draining: the operator has stopped new leases"
-	case s.config.DiskFull():
+	case s.config.Disk.Free() < 0:
 		return "the service's disk is full, so it takes no new leases"
+	case s.fitsNoTemplate():
+		return "host.disk has no space for the `disk` of any template: the operator can free some, lower disk, or set host.disk to overcommit"
 	default:
-		return ""
+		return s.config.Store.Refusal()
 	}
 }
 

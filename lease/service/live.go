@@ -7,8 +7,10 @@ import (
 
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/trace"
+	"golang.org/x/time/rate"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/broker"
 	"github.com/warmpool/warmpool/lease/store"
@@ -33,6 +35,9 @@ type Live struct {
 	limits    Limits
 	acquired  time.Time
 	freeQuota func()
+	room      *room
+	// secretChanges bounds the audit events that they cause.
+	secretChanges *rate.Limiter
 	// traced carries the lease's span, and never ends. ctx is the same, and ends after the revocation.
 	traced, ctx context.Context
 	cancel      context.CancelCauseFunc
@@ -56,6 +61,8 @@ type Live struct {
 	// revision counts the changes to its authority, and marked is its last watermark. saving guards both.
 	revision uint32
 	marked   string
+	// tokenKeys, which saving guards, are the IDs of the keys whose token is in the audit log.
+	tokenKeys []string
 	// mu guards all below, and is never held while waiting.
 	mu sync.Mutex
 	// record.Lease is replaced and never changed, so it may be read after unlocking.
@@ -77,6 +84,7 @@ func newLive(ctx context.Context, s *Service, id string, claim *reset.Claim) *Li
 		traced: trace.ContextWithSpan(context.Background(), trace.SpanFromContext(ctx)),
 		begun:  make(chan struct{}), unauthorised: make(chan struct{}),
 		ending: make(chan struct{}), revoked: make(chan struct{}), finished: make(chan struct{}),
+		secretChanges: rate.NewLimiter(1, account.SecretChanges),
 	}
 	l.need = sync.OnceFunc(func() { close(l.needed) })
 	l.ctx, l.cancel = context.WithCancelCause(l.traced)
@@ -89,6 +97,8 @@ func (s *Service) start(l *Live) *api.Lease {
 	trace.SpanFromContext(l.traced).SetAttributes(
 		attribute.String("warmpool.lease", l.id), attribute.String("warmpool.incarnation", l.instance.ID))
 	s.metrics.active.WithLabelValues(lease.GetContract().GetTemplate()).Inc()
+	// A counter that begins at one shows no increase.
+	s.metrics.lostWrites.WithLabelValues(lease.GetContract().GetTemplate())
 	s.mu.Lock()
 	s.leases[l.id] = l
 	closing := s.closing.Err() != nil

@@ -27,6 +27,7 @@ import (
 
 	"github.com/warmpool/warmpool/lease"
 	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/broker"
 	"github.com/warmpool/warmpool/lease/broker/policy"
 	"github.com/warmpool/warmpool/lease/node"
 	"github.com/warmpool/warmpool/lease/outputs"
@@ -93,6 +94,8 @@ func run(m *testing.M) int {
 		c.Templates[0].Terms.Egress = must(policy.New([]policy.Rule{
 			{Host: "api.test", Address: address, Cleartext: true}, {Host: "files.test", Address: address},
 		}))
+		single.Terms.Egress = c.Templates[0].Terms.Egress
+		single.Terms.Secrets = []broker.Secret{{Host: "api.test", Command: []string{"echo", "operator"}}}
 		c.Templates = append(c.Templates, single)
 	}))
 	defer func() { must(0, svc.Close()) }()

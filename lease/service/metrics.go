@@ -7,10 +7,10 @@ import (
 
 // metrics are labelled only by configured templates and by the API's own words.
 type metrics struct {
-	acquireSeconds                         *prometheus.HistogramVec
-	acquires, ended, leaseSeconds, outputs *prometheus.CounterVec
-	active                                 *prometheus.GaugeVec
-	recordFailures                         prometheus.Counter
+	acquireSeconds                                     *prometheus.HistogramVec
+	acquires, ended, leaseSeconds, outputs, lostWrites *prometheus.CounterVec
+	active                                             *prometheus.GaugeVec
+	recordFailures                                     prometheus.Counter
 }
 
 func newMetrics(registerer prometheus.Registerer) metrics {
@@ -29,6 +29,7 @@ func newMetrics(registerer prometheus.Registerer) metrics {
 		ended:        counter("warmpool_leases_ended_total", "Leases that ended, by reason.", "template", "reason"),
 		leaseSeconds: counter("warmpool_lease_seconds_total", "How long the leases that ended were held.", "template"),
 		outputs:      counter("warmpool_outputs_total", "Declared outputs, by their final state.", "template", "state"),
+		lostWrites:   counter("warmpool_lost_writes_total", "Leases to whose disk the host failed a write.", "template"),
 		active: factory.NewGaugeVec(prometheus.GaugeOpts{
 			Name: "warmpool_active_leases", Help: "Leases that have not ended.",
 		}, []string{"template"}),

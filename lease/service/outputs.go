@@ -4,11 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"slices"
 	"strconv"
 	"time"
 
+	"connectrpc.com/connect"
 	"go.opentelemetry.io/otel/codes"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -37,12 +39,28 @@ func (s *Service) removeOutputs(ctx context.Context, lease *api.Lease) error {
 	return nil
 }
 
+// removeUnfinished removes what a service that was killed had begun to store.
+func (s *Service) removeUnfinished(ctx context.Context, lease *api.Lease) {
+	if lease.GetState() != api.StateEnding || !slices.ContainsFunc(lease.GetOutputs(), (*api.Output).Pending) {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, removeHang)
+	defer cancel()
+	if err := s.config.Outputs.RemoveUnfinished(ctx, outputFolder(lease)); err != nil {
+		s.log.WarnContext(ctx, "unfinished outputs not removed", "lease", lease.GetId(), "error", err)
+	}
+}
+
 // collectOutputs holds the instance until each output has a final state, which the lease shows as it goes.
 // It returns false if the service leaves first, and the next must go on.
 func (l *Live) collectOutputs() (settled bool) {
 	s := l.service
 	if len(l.current().Lease.GetOutputs()) == 0 {
+		l.inspectDisk()
 		return true
+	}
+	if l.adopted != nil {
+		s.removeUnfinished(l.traced, l.current().Lease)
 	}
 	if l.departed() {
 		l.edit(func(lease *api.Lease) { failUncollected(lease, goneAtRestart) })
@@ -54,7 +72,7 @@ func (l *Live) collectOutputs() (settled bool) {
 	defer context.AfterFunc(s.patience, cancel)()
 
 	var heldUntil time.Time
-	for pause := retries(); !l.collectRound(ctx); {
+	for pause := retries(); !l.inspectDisk() && !l.collectRound(ctx); {
 		if s.leaving.Load() {
 			return false
 		}
@@ -67,6 +85,9 @@ func (l *Live) collectOutputs() (settled bool) {
 			l.editRetrying(func(output *api.Output) { output.State, output.HeldUntil = api.OutputFailed, nil })
 			break
 		}
+	}
+	if l.inspectDisk() {
+		l.discardOutputs(ctx)
 	}
 	lease := l.current().Lease
 	for _, output := range lease.GetOutputs() {
@@ -105,6 +126,8 @@ func (l *Live) collectRound(ctx context.Context) (settled bool) {
 	for _, output := range lease.GetOutputs() {
 		room -= int64(output.GetSizeBytes())
 	}
+	// effort bounds what is read, in vain too.
+	effort := 2 * s.config.MaxOutputBytes
 	// obstacle stands in the way of every output. A file that a process may still write would be torn.
 	var obstacle error
 	if slices.ContainsFunc(lease.GetOutputs(), (*api.Output).Pending) {
@@ -117,9 +140,10 @@ func (l *Live) collectRound(ctx context.Context) (settled bool) {
 		}
 		name, object, err := outputFolder(lease)+"/"+strconv.Itoa(i), outputs.Object{}, obstacle
 		if err == nil {
-			object, err = outputs.Collect(ctx, l.instance.Guest, output.GetPath(), s.config.Outputs, name, room)
+			object, err = l.collect(ctx, output.GetPath(), name, min(room, effort))
+			effort -= object.Size
 		}
-		if errors.Is(err, outputs.ErrStore) && errors.Is(err, outputs.ErrStalled) {
+		if errors.Is(err, errWritesLost) || errors.Is(err, outputs.ErrStore) && errors.Is(err, outputs.ErrStalled) {
 			obstacle = err
 		}
 		result := &api.Output{Path: output.GetPath(), State: api.OutputRetrying, HeldUntil: output.GetHeldUntil()}
@@ -128,6 +152,9 @@ func (l *Live) collectRound(ctx context.Context) (settled bool) {
 			room -= object.Size
 			result.State, result.Location = api.OutputStored, name
 			result.Format, result.SizeBytes, result.Digest = object.Format, uint64(object.Size), object.Digest
+			result.StoredBytes = new(uint64(object.Stored))
+		case errors.Is(err, errWritesLost):
+			result.State, result.Error = api.OutputFailed, err.Error()
 		case errors.Is(err, outputs.ErrMissing):
 			result.State, result.Error = api.OutputMissing, err.Error()
 		case errors.Is(err, outputs.ErrUnfit):
@@ -151,16 +178,47 @@ func (l *Live) collectRound(ctx context.Context) (settled bool) {
 	return settled
 }
 
+// collect stores one output, unless what the guest read may not be what the lease wrote.
+func (l *Live) collect(ctx context.Context, path, name string, maxBytes int64) (outputs.Object, error) {
+	s, before := l.service, l.room.collected.Load()
+	var unasked error
+	object, err := outputs.Collect(ctx, l.instance.Guest, path, s.config.Outputs, name, maxBytes, func(bytes int64) error {
+		err := l.reserveOutput(ctx, bytes)
+		if refusal, ok := errors.AsType[*connect.Error](err); ok {
+			return refusal.Unwrap()
+		}
+		unasked = err
+		return err
+	})
+	if unasked != nil {
+		// A full disk and a store that does not answer may pass within the hold.
+		err = fmt.Errorf("%w: %w", outputs.ErrStore, unasked)
+	}
+	// Reading can make the guest write out what it had only in memory.
+	if l.inspectDisk() {
+		err = errWritesLost
+	}
+	if err != nil {
+		l.countOutput(before - l.room.collected.Load())
+	}
+	return object, err
+}
+
+func (s *Service) openOutput(ctx context.Context, id string, output *api.Output) (io.ReadSeekCloser, error) {
+	content, err := s.config.Outputs.Open(ctx, output.GetLocation())
+	if node := s.otherNode(id); err != nil && node != "" {
+		err = api.Errorf(api.ReasonUnavailable, "the output cannot be read here, and node %s, which stored it, cannot be reached", node)
+	}
+	return content, err
+}
+
 func (s *Service) serveOutput(w http.ResponseWriter, r *http.Request) {
 	output, err := s.storedOutput(r.Context(), r.PathValue("lease"), r.PathValue("number"))
 	if err != nil {
 		s.WriteError(w, r, err)
 		return
 	}
-	content, err := s.config.Outputs.Open(r.Context(), output.GetLocation())
-	if node := s.otherNode(r.PathValue("lease")); err != nil && node != "" {
-		err = api.Errorf(api.ReasonUnavailable, "the output cannot be read here, and node %s, which stored it, cannot be reached", node)
-	}
+	content, err := s.openOutput(r.Context(), r.PathValue("lease"), output)
 	if err != nil {
 		s.WriteError(w, r, err)
 		return
@@ -191,6 +249,8 @@ func (s *Service) storedOutput(ctx context.Context, id, number string) (*api.Out
 		return output, nil
 	case api.OutputMissing:
 		return nil, api.Errorf(api.ReasonNotFound, "the lease left nothing at %s", output.GetPath())
+	case api.OutputDeleted:
+		return nil, api.Errorf(api.ReasonNotFound, "the output %s was deleted", output.GetPath())
 	default:
 		return nil, api.Errorf(api.ReasonOutputsFailed, "%s was not collected: %s", output.GetPath(), output.GetError())
 	}

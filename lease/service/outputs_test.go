@@ -42,7 +42,7 @@ func objectsOf(c servicetest.Client) int {
 func TestOutputsAreCollectedOnExpiryAndRemovedAfterTheirRetention(t *testing.T) {
 	c := svc.Tenant(t)
 	id := c.Acquire(t, &api.AcquireRequest{
-		Ttl: "1m", Retention: "1h", Outputs: []string{"/out/report", "/out", "/out/empty", "/nothing", "/tmp/huge", "/tmp/pipe"},
+		Ttl: "1m", Retention: "1d1h", Outputs: []string{"/out/report", "/out", "/out/empty", "/nothing", "/tmp/huge", "/tmp/pipe"},
 	}).GetId()
 	shell(t, c, id, `mkdir -p /out/deep; echo done > /out/report; : > /out/empty; head -c 9000000 /dev/zero > /out/deep/big
 		ln -s ../../../etc/passwd /out/link; truncate -s 100G /tmp/huge; mkfifo /tmp/pipe`)
@@ -89,7 +89,7 @@ func TestOutputsAreCollectedOnExpiryAndRemovedAfterTheirRetention(t *testing.T) 
 	}
 	// While the bucket is down the record stays, so that the objects are not forgotten.
 	bucketDown.Store(true)
-	clock.Advance(time.Hour)
+	clock.Advance(25 * time.Hour)
 	eventually(t, "the removal has failed", func() bool {
 		clock.Advance(time.Minute)
 		return strings.Contains(logs.String(), "the outputs of "+id)

@@ -34,7 +34,7 @@ func (s *Service) IdentifyPass(ctx context.Context, pass string) (context.Contex
 	if !hmac.Equal([]byte(pass), []byte(s.pass(keyID, expiry))) || !valid || s.clock.Now().Unix() >= expiry {
 		return nil, api.Errorf(api.ReasonUnauthenticated, "the session has expired, or its key was rotated or revoked")
 	}
-	return context.WithValue(ctx, callerKey{}, caller{tenant: name, keyID: keyID}), nil
+	return s.actFor(ctx, caller{tenant: name, keyID: keyID})
 }
 
 func (s *Service) pass(keyID string, expiry int64) string {

@@ -142,10 +142,9 @@ func (s *Service) ListLeases(ctx context.Context, request *api.ListLeasesRequest
 	if err != nil {
 		return nil, err
 	}
-	size := pageSize(request.GetPageSize())
 	filter := store.Filter{
 		State: request.GetState(), Template: request.GetTemplate(), Subject: request.GetSubject(), RunID: request.GetRunId(),
-		Labels: request.GetLabels(), Before: request.GetPageToken(), Limit: size + 1,
+		Labels: request.GetLabels(), Before: request.GetPageToken(), Limit: pageSize(request.GetPageSize()),
 	}
 	if filter.Tenant, err = who.scope(request.GetTenant()); err != nil {
 		return nil, err
@@ -159,17 +158,9 @@ func (s *Service) ListLeases(ctx context.Context, request *api.ListLeasesRequest
 	if filter.Before != "" && !strings.HasPrefix(filter.Before, idPrefix) {
 		return nil, badPageToken()
 	}
-	leases, err := s.config.Store.List(ctx, filter)
-	if err != nil {
+	if err := reserveListing(ctx); err != nil {
 		return nil, err
 	}
-	response := &api.ListLeasesResponse{}
-	if len(leases) > size {
-		leases = leases[:size]
-		response.NextPageToken = leases[size-1].GetId()
-	}
-	for _, lease := range leases {
-		response.Leases = append(response.Leases, s.shown(lease))
-	}
-	return response, nil
+	leases, next, err := s.config.Store.Page(ctx, filter)
+	return &api.ListLeasesResponse{Leases: each(leases, s.shown), NextPageToken: next}, err
 }

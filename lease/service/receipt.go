@@ -1,6 +1,7 @@
 package service
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"maps"
@@ -72,19 +73,22 @@ func valid(text string) string {
 	return string([]rune(text))
 }
 
+func capsOf(contract *api.Contract) driver.Caps {
+	caps := contract.GetCaps()
+	return driver.Caps{CPUs: int(caps.GetCpus()), Memory: int64(caps.GetMemoryBytes()), Disk: int64(caps.GetDiskBytes()), Processes: int(caps.GetProcesses())}
+}
+
 // receiptOf is the part of a receipt that the lease's record gives.
 func receiptOf(lease *api.Lease) receipt.Receipt {
 	c := lease.GetContract()
-	caps, lifetimes := c.GetCaps(), c.GetLifetimes()
+	lifetimes := c.GetLifetimes()
 	r := receipt.Receipt{
-		Lease: lease.GetId(), Reason: lease.GetEndReason(), Detail: lease.GetEndDetail(), TraceID: lease.GetTraceId(),
+		Lease: lease.GetId(), Reason: lease.GetEndReason(), Detail: lease.GetEndDetail(), TraceID: lease.GetTraceId(), Disk: cmp.Or(lease.GetDisk(), api.DiskUnknown),
 		Contract: receipt.Contract{
 			Tenant: c.GetTenant(), Subject: c.GetSubject(), RunID: c.GetRunId(), Labels: c.GetLabels(), KeyID: c.GetKeyId(),
 			Template: c.GetTemplate(), ImageDigest: c.GetImageDigest(), SnapshotDigest: c.GetSnapshotDigest(),
 			Driver: c.GetDriver(), Boundary: driver.Boundary(c.GetBoundary()), Reset: driver.Level(c.GetResetLevel()),
-			Caps: driver.Caps{
-				CPUs: int(caps.GetCpus()), Memory: int64(caps.GetMemoryBytes()), Disk: int64(caps.GetDiskBytes()), Processes: int(caps.GetProcesses()),
-			},
+			Caps:        capsOf(c),
 			Incarnation: lease.GetInstance(), Acquired: lease.GetAcquiredAt().AsTime(), Env: c.GetEnv(),
 			Lifetimes: receipt.Lifetimes{
 				TTL: lifetimes.GetTtl(), IdleTimeout: lifetimes.GetIdleTimeout(), Deadline: lifetimes.GetDeadline().AsTime(),
@@ -148,6 +152,9 @@ func plainReceipt(packed []byte) (*structpb.Struct, error) {
 func (s *Service) GetReceipt(ctx context.Context, request *api.GetReceiptRequest) (*api.GetReceiptResponse, error) {
 	record, err := s.finished(ctx, request.GetLease())
 	if err != nil {
+		return nil, err
+	}
+	if err := reserveReceipt(ctx, record.Receipt); err != nil {
 		return nil, err
 	}
 	if request.GetSigned() {

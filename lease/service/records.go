@@ -1,6 +1,7 @@
 package service
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -16,6 +17,7 @@ const pruneEvery = time.Minute
 
 // endLost ends a lease of the last run whose machine is gone.
 func (s *Service) endLost(ctx context.Context, b bequest) error {
+	s.removeUnfinished(ctx, b.Lease)
 	failUncollected(b.Lease, goneAtRestart)
 	fate := receipt.Cleanup{ReusableBy: receipt.ReuseNone, Destruction: s.config.Estate.Removal(b.Lease.GetInstance())}
 	return s.recordLoss(ctx, b, "its machine could not be taken over when the service restarted", fate, s.config.Store.Update)
@@ -34,7 +36,7 @@ func (s *Service) recordLoss(
 		lease.EndReason, lease.EndedAt = api.EndLost, timestamppb.New(now)
 		lease.EndDetail = cause + "; the lease was last recorded at " + record.SeenAt.UTC().Format(time.RFC3339)
 	}
-	lease.State = api.StateEnded
+	lease.State, lease.Disk = api.StateEnded, cmp.Or(lease.GetDisk(), api.DiskUnknown)
 
 	r := receiptOf(lease)
 	if r.Chain = receipt.FirstLink(lease.GetInstance()); b.memo != nil {

@@ -54,8 +54,9 @@ type Limits struct {
 	Retention time.Duration
 }
 
-// narrowed returns the lifetimes of the lease that request asks for.
-func (l Limits) narrowed(request *api.AcquireRequest) (Limits, error) {
+// narrowed returns the lifetimes of the lease that request asks for. It gets
+// minRetention in place of a shorter one, unless that is the template's.
+func (l Limits) narrowed(request *api.AcquireRequest, minRetention time.Duration) (Limits, error) {
 	l.MaxLifetime = cmp.Or(l.MaxLifetime, DefaultMaxLifetime)
 	ttl, err := shortened("ttl", request.GetTtl(), l.MaxLifetime)
 	if request.GetTtl() == "" {
@@ -70,7 +71,8 @@ func (l Limits) narrowed(request *api.AcquireRequest) (Limits, error) {
 	l.IdleTimeout = shorten("idle_timeout", request.GetIdleTimeout(), l.IdleTimeout)
 	l.MaxLifetime = shorten("max_lifetime", request.GetMaxLifetime(), l.MaxLifetime)
 	l.Authority = min(cmp.Or(shorten("authority", request.GetAuthority(), l.Authority), l.MaxLifetime), l.MaxLifetime)
-	l.Retention = shorten("retention", request.GetRetention(), cmp.Or(l.Retention, DefaultRetention))
+	l.Retention = cmp.Or(l.Retention, DefaultRetention)
+	l.Retention = max(shorten("retention", request.GetRetention(), l.Retention), min(minRetention, l.Retention))
 	l.TTL = min(ttl, l.MaxLifetime)
 	return l, cmp.Or(errs...)
 }
@@ -126,6 +128,7 @@ func checkAcquire(request *api.AcquireRequest) error {
 		checkLabels(request.GetLabels()),
 		checkEnv(request.GetEnv()),
 		checkOutputs(request.GetOutputs()),
+		checkRules(request.GetEgress().GetAllow()),
 	)
 }
 

@@ -21,15 +21,17 @@ func (l *Live) save(event *api.AuditEvent) error {
 	if err := l.remember(); err != nil {
 		return err
 	}
-	return l.update(l.current(), event)
-}
-
-// update is called with saving held.
-func (l *Live) update(record store.Record, event *api.AuditEvent) error {
+	record := l.current()
 	if err := l.service.config.Store.Update(l.traced, record, event); err != nil {
 		return err
 	}
-	return l.raiseWatermark(record.Lease)
+	err := l.raiseWatermark(record.Lease)
+	if err != nil && l.service.config.Cluster == nil {
+		// SQLite loses nothing by itself, and a full disk must not fail what its log had room for.
+		l.service.log.WarnContext(l.traced, "watermark not written", "lease", l.id, "error", err)
+		return nil
+	}
+	return err
 }
 
 // saveOrLog is for changes that no caller waits to hear of.
@@ -56,12 +58,16 @@ func (l *Live) storeLast(record store.Record) error {
 	l.saving.Lock()
 	defer l.saving.Unlock()
 	l.handedOn = true
-	err := l.update(record, nil)
-	if err != nil {
+	if err := l.service.config.Store.Update(l.traced, record, nil); err != nil {
 		err = fmt.Errorf("the receipt of %s: %w", l.id, err)
 		l.service.recordFailed(l.traced, err)
+		return err
 	}
-	return err
+	// The receipt stands whatever becomes of this.
+	if err := l.raiseWatermark(record.Lease); err != nil {
+		l.service.recordFailed(l.traced, err)
+	}
+	return nil
 }
 
 func (l *Live) event(action, keyID, detail string) *api.AuditEvent {

@@ -25,6 +25,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/broker"
 	"github.com/warmpool/warmpool/lease/broker/policy"
@@ -35,7 +36,7 @@ import (
 	"github.com/warmpool/warmpool/reset"
 )
 
-// Config is what a Service depends on. Every field but Cluster and Registerer is required.
+// Config is what a Service depends on. Every field is required, unless it says otherwise or is Cluster or Registerer.
 type Config struct {
 	Store      store.Store
 	Tenants    *tenant.Registry
@@ -52,8 +53,12 @@ type Config struct {
 	Resumed func(*Live)
 	// Reload, if it is set, reads the configuration again. It returns the changed settings that need a restart.
 	Reload func(context.Context) ([]string, error)
-	// DiskFull reports whether there is too little room for another lease.
-	DiskFull func() bool
+	// Disk is the state folder's filesystem, and OutputsDisk that of Outputs: the same, another, or nil for a bucket.
+	Disk, OutputsDisk *account.Disk
+	// HostMemory is what all instances may use together.
+	HostMemory int64
+	// MinRetention is the least that a request can shorten a record's retention to.
+	MinRetention time.Duration
 
 	Outputs outputs.Store
 	// OutputHold is how long an instance is held while its outputs are retried.
@@ -94,14 +99,16 @@ type Template struct {
 
 // Service is safe for concurrent use. Its API's methods take a context from Identify.
 type Service struct {
-	config   Config
-	clock    clockwork.Clock
-	log      *slog.Logger
-	metrics  metrics
-	macKey   []byte
-	sealer   sealer
-	schedule schedule
-	waking   waking
+	config     Config
+	clock      clockwork.Clock
+	log        *slog.Logger
+	metrics    metrics
+	macKey     []byte
+	sealer     sealer
+	schedule   schedule
+	waking     waking
+	shares     account.Shares
+	collecting collecting
 	// leaving is set once leases are to outlive the service.
 	leaving, draining atomic.Bool
 	admitting         atomic.Int32

@@ -24,7 +24,7 @@ func (s *Service) GetStatus(ctx context.Context, _ *api.GetStatusRequest) (*api.
 	}
 	slices.Sort(names)
 
-	response := &api.GetStatusResponse{Tenant: s.config.Tenants.Describe(who.tenant), Operator: who.operator(), Ready: true}
+	response := &api.GetStatusResponse{Tenant: s.describe(ctx, who.tenant)[0], Operator: who.operator(), Ready: true, Refusal: s.Refusal()}
 	if response.Draining = s.draining.Load(); who.operator() {
 		response.UnfinishedLeases = s.unfinishedLeases()
 	}
@@ -41,7 +41,7 @@ func (s *Service) GetStatus(ctx context.Context, _ *api.GetStatusRequest) (*api.
 		}
 		response.Templates = append(response.Templates, status)
 	}
-	if s.countLeases(ctx, response.GetTenant()); s.config.Cluster != nil {
+	if s.config.Cluster != nil {
 		s.config.Cluster.AddStatus(ctx, response)
 	}
 	return response, nil

@@ -33,7 +33,7 @@ func (s *Service) UpdateTenant(ctx context.Context, request *api.UpdateTenantReq
 	if err := s.config.Tenants.Update(ctx, who.keyID, request); err != nil {
 		return nil, err
 	}
-	return &api.UpdateTenantResponse{Tenant: s.config.Tenants.Describe(request.GetName())}, nil
+	return &api.UpdateTenantResponse{Tenant: s.describe(ctx, request.GetName())[0]}, nil
 }
 
 // ListTenants implements api.OperatorServiceHandler.
@@ -41,12 +41,7 @@ func (s *Service) ListTenants(ctx context.Context, _ *api.ListTenantsRequest) (*
 	if _, err := operatorOf(ctx); err != nil {
 		return nil, err
 	}
-	response := &api.ListTenantsResponse{}
-	for _, name := range s.config.Tenants.Names() {
-		response.Tenants = append(response.Tenants, s.config.Tenants.Describe(name))
-	}
-	s.countLeases(ctx, response.GetTenants()...)
-	return response, nil
+	return &api.ListTenantsResponse{Tenants: s.describe(ctx, s.config.Tenants.Names()...)}, nil
 }
 
 // RotateKey implements api.OperatorServiceHandler.
@@ -87,6 +82,9 @@ func (s *Service) GetUsage(ctx context.Context, request *api.GetUsageRequest) (*
 	}
 	name, err := who.scope(request.GetTenant())
 	if err = cmp.Or(err, checkDay("from", request.GetFrom()), checkDay("to", request.GetTo())); err != nil {
+		return nil, err
+	}
+	if err := reserveListing(ctx); err != nil {
 		return nil, err
 	}
 	usage, err := s.config.Store.Usage(ctx, name, request.GetFrom(), request.GetTo())

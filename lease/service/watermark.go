@@ -13,8 +13,8 @@ import (
 )
 
 // watermarkFile, in an instance's folder, says how far the record of its latest
-// lease has got. A shared store can lose writes while machines run on, and a
-// restart must not take up a lease that had ended, or give it back what it gave up.
+// lease has got. A shared store can lose writes while machines run on, as can
+// a restored backup, and a restart must not take up a lease that had ended, or give it back what it gave up.
 const watermarkFile = "watermark"
 
 // watermark rises with each change to a lease's authority, with each step of its end, and from one lease to the next.
@@ -33,9 +33,6 @@ func watermark(lease *api.Lease, revision uint32) string {
 
 // raiseWatermark is called with saving held, once the store has the lease.
 func (l *Live) raiseWatermark(stored *api.Lease) error {
-	if l.service.config.Cluster == nil {
-		return nil
-	}
 	mark := watermark(stored, l.revision)
 	if mark <= l.marked {
 		return nil

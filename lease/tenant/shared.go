@@ -1,9 +1,11 @@
 package tenant
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
+	"os"
 
 	"github.com/warmpool/warmpool/lease/store"
 )
@@ -29,6 +31,10 @@ func (r *Registry) Accept(tenant store.Tenant) error {
 	key, err := r.peers.Unseal(adminKeyPurpose, tenant.SealedKey)
 	if err != nil {
 		return err
+	}
+	// A node must be able to restart on a full disk.
+	if has, _ := os.ReadFile(r.adminKeyFile); bytes.Equal(bytes.TrimSpace(has), key) {
+		return nil
 	}
 	return r.replaceAdminKeyFile(string(key), func() error { return nil })
 }

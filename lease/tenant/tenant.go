@@ -150,7 +150,7 @@ func (r *Registry) Create(ctx context.Context, byID string, request *api.CreateT
 		return "", api.Errorf(api.ReasonAlreadyExists, "tenant %s exists: rotate its key to get a new one", request.GetName())
 	}
 	tenant := store.Tenant{Name: request.GetName(), CreatedAt: r.clock.Now()}
-	if err := setLimits(&tenant, request.GetTemplates(), &request.MaxLeases, &request.Rate); err != nil {
+	if err := setLimits(&tenant, request.GetTemplates(), &request.MaxLeases, &request.Rate, &request.MaxStorageBytes); err != nil {
 		return "", err
 	}
 	key = newKey()
@@ -165,13 +165,13 @@ func (r *Registry) Update(ctx context.Context, byID string, request *api.UpdateT
 	if err != nil {
 		return err
 	}
-	if err := setLimits(&tenant, request.GetTemplates(), request.MaxLeases, request.Rate); err != nil {
+	if err := setLimits(&tenant, request.GetTemplates(), request.MaxLeases, request.Rate, request.MaxStorageBytes); err != nil {
 		return err
 	}
 	return r.put(ctx, tenant, byID, "tenant.update", limitsOf(tenant))
 }
 
-func setLimits(tenant *store.Tenant, templates []string, maxLeases *uint32, perSecond *float64) error {
+func setLimits(tenant *store.Tenant, templates []string, maxLeases *uint32, perSecond *float64, maxStorage *uint64) error {
 	switch {
 	case len(templates) > maxTemplates:
 		return api.Errorf(api.ReasonTooLarge, "templates: %d are more than the limit of %d", len(templates), maxTemplates)
@@ -185,6 +185,9 @@ func setLimits(tenant *store.Tenant, templates []string, maxLeases *uint32, perS
 	if maxLeases != nil {
 		tenant.MaxLeases = *maxLeases
 	}
+	if maxStorage != nil {
+		tenant.MaxStorage = int64(min(*maxStorage, math.MaxInt64))
+	}
 	if perSecond != nil {
 		tenant.Rate = *perSecond
 	}
@@ -195,7 +198,7 @@ func setLimits(tenant *store.Tenant, templates []string, maxLeases *uint32, perS
 }
 
 func limitsOf(tenant store.Tenant) string {
-	return fmt.Sprintf("templates=%q max_leases=%d rate=%g", tenant.Templates, tenant.MaxLeases, tenant.Rate)
+	return fmt.Sprintf("templates=%q max_leases=%d rate=%g max_storage=%d", tenant.Templates, tenant.MaxLeases, tenant.Rate, tenant.MaxStorage)
 }
 
 // Names lists the tenants in order.
@@ -211,7 +214,7 @@ func (r *Registry) Describe(name string) *api.Tenant {
 	defer r.mu.Unlock()
 	a := r.tenants[name]
 	tenant := &api.Tenant{
-		Name: a.Name, Templates: a.Templates, MaxLeases: a.MaxLeases, Rate: a.Rate,
+		Name: a.Name, Templates: a.Templates, MaxLeases: a.MaxLeases, Rate: a.Rate, MaxStorageBytes: uint64(a.MaxStorage),
 		CreatedAt: timestamppb.New(a.CreatedAt), Leases: a.leases,
 	}
 	for _, key := range a.Keys {
@@ -229,6 +232,33 @@ func (r *Registry) Allows(name, template string) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.tenants[name].allows(template)
+}
+
+// Given reports whether a tenant that exists was given a template by its name.
+func (r *Registry) Given(name, template string) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.Contains(r.tenants[name].Templates, template)
+}
+
+// SharesLeases reports whether a tenant must leave leases to the others, for want of a stated limit.
+func (r *Registry) SharesLeases(name string) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.oneOfSeveral(name) && r.tenants[name].MaxLeases == 0
+}
+
+// StorageLimit is the stated limit of a tenant that exists, and whether, for want of one, it must leave storage to the others.
+func (r *Registry) StorageLimit(name string) (stated int64, shared bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	stated = r.tenants[name].MaxStorage
+	return stated, stated == 0 && r.oneOfSeveral(name)
+}
+
+// oneOfSeveral does not count the operator.
+func (r *Registry) oneOfSeveral(name string) bool {
+	return name != Admin && r.tenants[name] != nil && len(r.tenants) > 2
 }
 
 func (a *account) allows(template string) bool {

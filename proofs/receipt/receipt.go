@@ -25,8 +25,11 @@ type Receipt struct {
 	// Revoked is when its credentials were revoked and its connections cut.
 	Revoked time.Time `json:"revoked,omitzero"`
 	Traffic *Traffic  `json:"traffic,omitempty"`
-	Outputs []Output  `json:"outputs,omitempty"`
-	TraceID string    `json:"trace_id,omitempty"`
+	// Disk is "intact" if the host kept every write to the lease's disk, "writes-lost" if
+	// it failed one, and "unknown" if it could not be asked. Absent, it is unknown too.
+	Disk    string   `json:"disk,omitempty"`
+	Outputs []Output `json:"outputs,omitempty"`
+	TraceID string   `json:"trace_id,omitempty"`
 	Cleanup
 	Chain Link `json:"chain"`
 }

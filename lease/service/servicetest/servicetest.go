@@ -5,12 +5,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"os"
 	"sync/atomic"
 	"testing"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/node"
 	"github.com/warmpool/warmpool/pool"
@@ -71,9 +73,8 @@ func New(change func(*node.Config)) (_ *Service, err error) {
 	if err != nil {
 		return nil, err
 	}
-	s.server.Config.Handler, s.server.Config.Protocols = s.Node.Handler(), &http.Protocols{}
-	s.server.Config.Protocols.SetHTTP1(true)
-	s.server.Config.Protocols.SetUnencryptedHTTP2(true)
+	s.server.Config, s.server.Listener = account.NewServer(), s.Node.Gate().Listener(s.server.Listener.(*net.TCPListener))
+	s.server.Config.Handler = s.Node.Handler()
 	s.server.Start()
 	s.Client = s.As(key)
 	s.Name = "admin"

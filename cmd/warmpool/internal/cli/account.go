@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/term"
 
+	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/proofs/receipt"
 )
 
@@ -51,6 +52,9 @@ func (p *page) print(to *os.File) error {
 func (p *page) cleanup(r receipt.Receipt) {
 	c := r.Contract
 	p.line("Lease %s: tenant %s, template %s, on %s (%s)", r.Lease, c.Tenant, c.Template, c.Driver, c.Boundary)
+	if r.Disk == api.DiskWritesLost {
+		p.line("The host lost writes to the lease's disk, so what it read back may have been wrong.")
+	}
 	p.heading("Reset")
 	for _, attempt := range append(slices.Clone(r.Earlier), r.Attempt) {
 		if attempt.Escalation != "" {

@@ -10,7 +10,7 @@ type commands struct {
 	Renew   renewCmd   `cmd:"" group:"Leases" help:"Move a lease's expiry."`
 	Release releaseCmd `cmd:"" group:"Leases" help:"End a lease."`
 	Leases  leasesCmd  `cmd:"" group:"Leases" help:"List leases, or show one."`
-	Outputs outputsCmd `cmd:"" group:"Leases" help:"List a lease's declared outputs, or fetch one."`
+	Outputs outputsCmd `cmd:"" group:"Leases" help:"List a lease's declared outputs, fetch one, or delete them."`
 	Token   tokenCmd   `cmd:"" group:"Leases" help:"Print a key that is good for one lease alone."`
 	Denials denialsCmd `cmd:"" group:"Leases" help:"List what the broker refused a lease."`
 	Egress  egressCmd  `cmd:"" group:"Leases" help:"Tighten a lease's egress policy."`
@@ -31,6 +31,7 @@ type commands struct {
 	Status    statusCmd    `cmd:"" group:"Operator" help:"Show each template's pool."`
 	Dashboard dashboardCmd `cmd:"" group:"Operator" help:"Print a link that opens the dashboard, signed in."`
 	Drain     drainCmd     `cmd:"" group:"Operator" help:"Stop admitting leases, and wait for those that run."`
+	Reload    reloadCmd    `cmd:"" group:"Operator" help:"Have the service read its configuration again, and say whether it was taken."`
 	Tenant    tenantCmd    `cmd:"" group:"Operator" help:"Manage tenants and their keys; show usage and the audit log."`
 
 	hostCommands

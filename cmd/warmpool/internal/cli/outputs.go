@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"io"
+	"os"
 	"path"
 
 	"github.com/warmpool/warmpool/lease"
@@ -14,11 +16,20 @@ import (
 
 type outputsCmd struct {
 	leaseArg
-	Path string `arg:"" optional:"" help:"Write this declared output to standard output; a folder comes as a tar."`
+	Path   string `arg:"" optional:"" help:"Write this declared output to standard output; a folder comes as a tar."`
+	Delete bool   `help:"Delete all that is stored of the lease's outputs. Its receipt stays."`
 	report
 }
 
 func (c *outputsCmd) Run(ctx context.Context, con *console, client *lease.Client) error {
+	if c.Delete && c.Path != "" {
+		return errors.New("--delete deletes all of a lease's outputs: leave the path out")
+	}
+	if c.Delete {
+		if _, err := client.Leases.DeleteOutputs(ctx, &api.DeleteOutputsRequest{Lease: c.Lease}); err != nil {
+			return err
+		}
+	}
 	l := client.Lease(c.Lease)
 	info, err := l.Get(ctx)
 	if err == nil && info.State == api.StateEnding && c.Path != "" {
@@ -43,14 +54,14 @@ func (c *outputsCmd) Run(ctx context.Context, con *console, client *lease.Client
 	return c.printTable(con, &api.Lease{Id: info.Id, State: info.State, Outputs: info.Outputs}, rows)
 }
 
-func download(ctx context.Context, l *lease.Lease, n int, output *api.Output, to io.Writer) error {
+func download(ctx context.Context, l *lease.Lease, n int, output *api.Output, to *os.File) error {
 	content, err := l.OpenOutput(ctx, n)
 	if err != nil {
 		return err
 	}
 	defer content.Close()
 	sum := sha256.New()
-	if _, err := io.Copy(io.MultiWriter(to, sum), content); err != nil {
+	if err := copyOut(to, io.TeeReader(content, sum)); err != nil {
 		return err
 	}
 	if digest := fmt.Sprintf("sha256:%x", sum.Sum(nil)); digest != output.Digest {

@@ -41,14 +41,18 @@ func (c *serveCmd) Run(ctx context.Context, con *console) (err error) {
 	if err != nil {
 		return err
 	}
-	server, err := serve.Start(ctx, h, serve.Options{StateDir: lease.StateDir(), Console: logs, Version: version(), Lasting: true, AbandonAfter: c.AbandonAfter})
+	asked := make(reloadCalls)
+	server, err := serve.Start(ctx, h, serve.Options{
+		StateDir: lease.StateDir(), Console: logs, Version: version(), Lasting: true, AbandonAfter: c.AbandonAfter, Reload: asked.call,
+	})
 	if _, stopped := interrupted(ctx); stopped && err != nil {
 		return nil
 	} else if err != nil {
 		return err
 	}
 	log := server.Logger
-	log.InfoContext(ctx, "listening", "url", server.URL, "admin_key", filepath.Join(lease.StateDir(), lease.KeyFile), "version", version())
+	log.InfoContext(ctx, "listening", "url", server.URL, "metrics", server.MetricsURL,
+		"admin_key", filepath.Join(lease.StateDir(), lease.KeyFile), "version", version())
 	stop := server.Leave
 	defer func() { err = errors.Join(err, stop()) }()
 	// So that `systemctl restart` returns once leases are adopted and calls are answered.
@@ -79,17 +83,43 @@ func (c *serveCmd) Run(ctx context.Context, con *console) (err error) {
 		case err := <-server.Failed():
 			return err
 		case <-reloads:
-			h, err := c.openLasting(logs)
-			if err == nil {
-				err = server.Reload(ctx, h)
-			}
-			if err != nil {
-				log.ErrorContext(ctx, "not reloaded: the old configuration still serves", "error", err)
-			} else {
-				log.InfoContext(ctx, "reloaded")
-			}
+			c.reload(ctx, server, logs)
+		case reply := <-asked:
+			reply <- c.reload(ctx, server, logs)
 		}
 	}
+}
+
+type reloaded struct {
+	needRestart []string
+	err         error
+}
+
+// reloadCalls takes the API's calls to the one goroutine that uses the server.
+type reloadCalls chan chan reloaded
+
+func (r reloadCalls) call(ctx context.Context) ([]string, error) {
+	reply := make(chan reloaded, 1)
+	select {
+	case r <- reply:
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	result := <-reply
+	return result.needRestart, result.err
+}
+
+func (c *serveCmd) reload(ctx context.Context, server *serve.Server, logs slog.Handler) (result reloaded) {
+	h, err := c.openLasting(logs)
+	if err == nil {
+		result.needRestart, err = server.Reload(ctx, h)
+	}
+	if err != nil {
+		server.Logger.ErrorContext(ctx, "not reloaded: the old configuration still serves", "error", err)
+		return reloaded{err: err}
+	}
+	server.Logger.InfoContext(ctx, "reloaded")
+	return result
 }
 
 func (c *serveCmd) openLasting(logs slog.Handler) (*host.Host, error) {

@@ -43,6 +43,8 @@ func (c *statusCmd) Run(ctx context.Context, con *console, client *lease.Client)
 	notes := []string{""}
 	if status.Draining {
 		notes = append(notes, fmt.Sprint("draining: no new lease is admitted; leases left: ", status.UnfinishedLeases))
+	} else if status.Refusal != "" {
+		notes = append(notes, status.Refusal)
 	}
 	for _, t := range status.Templates {
 		rows.row(t.Name, t.State, t.Driver, t.ResetLevel, t.Ready, t.Starting, t.Leased, t.Resetting, t.Waiting, t.Target)

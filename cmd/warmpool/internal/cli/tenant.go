@@ -8,8 +8,11 @@ import (
 	"strings"
 	"time"
 
+	"github.com/dustin/go-humanize"
+
 	"github.com/warmpool/warmpool/lease"
 	"github.com/warmpool/warmpool/lease/api"
+	"github.com/warmpool/warmpool/lease/units"
 )
 
 type tenantCmd struct {
@@ -23,11 +26,19 @@ type tenantCmd struct {
 }
 
 type tenantLimits struct {
-	Name      string   `arg:"" help:"The tenant's name."`
-	Templates []string `name:"template" short:"t" placeholder:"NAME" help:"A template that it may use, or * for all. May be repeated."`
-	MaxLeases *uint32  `placeholder:"N" help:"Leases at once; 0 is no limit."`
-	Rate      *float64 `placeholder:"N" help:"Acquires a second; 0 is no limit."`
+	Name       string      `arg:"" help:"The tenant's name."`
+	Templates  []string    `name:"template" short:"t" placeholder:"NAME" help:"A template that it may use, or * for all. May be repeated."`
+	MaxLeases  *uint32     `placeholder:"N" help:"Leases at once; with 0, a share of each template."`
+	Rate       *float64    `placeholder:"N" help:"Acquires a second; 0 is no limit."`
+	MaxStorage *units.Size `placeholder:"SIZE" help:"What its stored outputs may take; with 0, a share of the disk."`
 	report
+}
+
+func (l tenantLimits) storageBytes() *uint64 {
+	if l.MaxStorage == nil {
+		return nil
+	}
+	return new(uint64(*l.MaxStorage))
 }
 
 type tenantAddCmd struct{ tenantLimits }
@@ -35,6 +46,7 @@ type tenantAddCmd struct{ tenantLimits }
 func (c *tenantAddCmd) Run(ctx context.Context, con *console, client *lease.Client) error {
 	reply, err := client.Operator.CreateTenant(ctx, &api.CreateTenantRequest{
 		Name: c.Name, Templates: c.Templates, MaxLeases: *cmp.Or(c.MaxLeases, new(uint32)), Rate: *cmp.Or(c.Rate, new(float64)),
+		MaxStorageBytes: *cmp.Or(c.storageBytes(), new(uint64)),
 	})
 	if err != nil {
 		return err
@@ -45,7 +57,9 @@ func (c *tenantAddCmd) Run(ctx context.Context, con *console, client *lease.Clie
 type tenantUpdateCmd struct{ tenantLimits }
 
 func (c *tenantUpdateCmd) Run(ctx context.Context, con *console, client *lease.Client) error {
-	reply, err := client.Operator.UpdateTenant(ctx, &api.UpdateTenantRequest{Name: c.Name, Templates: c.Templates, MaxLeases: c.MaxLeases, Rate: c.Rate})
+	reply, err := client.Operator.UpdateTenant(ctx, &api.UpdateTenantRequest{
+		Name: c.Name, Templates: c.Templates, MaxLeases: c.MaxLeases, Rate: c.Rate, MaxStorageBytes: c.storageBytes(),
+	})
 	if err != nil {
 		return err
 	}
@@ -63,7 +77,7 @@ func (c *tenantListCmd) Run(ctx context.Context, con *console, client *lease.Cli
 }
 
 func tenantTable(tenants ...*api.Tenant) *table {
-	rows := newTable("TENANT", "TEMPLATES", "LEASES", "MAX LEASES", "RATE", "KEYS")
+	rows := newTable("TENANT", "TEMPLATES", "LEASES", "MAX LEASES", "RATE", "STORAGE", "KEYS")
 	for _, t := range tenants {
 		var keys []string
 		for _, key := range t.Keys {
@@ -73,9 +87,17 @@ func tenantTable(tenants ...*api.Tenant) *table {
 				keys = append(keys, fmt.Sprintf("%s (until %s)", key.Id, clock(key.ExpiresAt)))
 			}
 		}
-		rows.row(t.Name, cmp.Or(strings.Join(t.Templates, ","), "*"), t.Leases, limit(float64(t.MaxLeases)), limit(t.Rate), strings.Join(keys, ", "))
+		rows.row(t.Name, cmp.Or(strings.Join(t.Templates, ","), "*"), t.Leases, limit(float64(t.MaxLeases)), limit(t.Rate), storage(t), strings.Join(keys, ", "))
 	}
 	return rows
+}
+
+func storage(t *api.Tenant) string {
+	text := humanize.IBytes(t.StorageBytes)
+	if t.MaxStorageBytes > 0 {
+		text += " of " + humanize.IBytes(t.MaxStorageBytes)
+	}
+	return text
 }
 
 func limit(n float64) string {

@@ -18,6 +18,7 @@ import (
 	"github.com/warmpool/warmpool/lease/units"
 	"github.com/warmpool/warmpool/pool/driver"
 	"github.com/warmpool/warmpool/pool/driver/oci"
+	"github.com/warmpool/warmpool/pool/template/image"
 	"github.com/warmpool/warmpool/proofs/receipt"
 )
 
@@ -50,6 +51,7 @@ func (c *Config) settle() error {
 		c.checkURL("outputs.endpoint", c.Outputs.Endpoint),
 		c.require(!strings.Contains(c.Outputs.To, "://") || strings.HasPrefix(c.Outputs.To, "s3://"), "outputs.to", "name a folder, or s3://BUCKET/PREFIX"),
 		c.require(c.Records.MaxSize >= units.MiB, "records.max_size", "it must be at least 1MiB"),
+		c.require(c.Records.MinRetention > 0, "records.min_retention", positive),
 		c.require(c.Outputs.MaxSize > 0, "outputs.max_size", positive),
 		c.require(c.Outputs.Hold > 0, "outputs.hold", positive),
 		c.require(c.Kernel.Modules == "" || c.Kernel.Image != "", "kernel.modules", "name their kernel too, in kernel.image"),
@@ -126,18 +128,34 @@ func (c *Config) checkListen() (err error) {
 	if c.Listen, err = c.address(c.Listen); err != nil {
 		return c.Errorf("listen", "%w", err)
 	}
+	if c.Metrics.Listen == "" {
+		return nil
+	}
+	if c.Metrics.Listen, err = hostPort(c.Metrics.Listen); err != nil {
+		return c.Errorf("metrics.listen", "%w", err)
+	}
 	return nil
 }
 
-// address checks what to listen on. A port alone is on loopback.
-func (c *Config) address(typed string) (string, error) {
+// hostPort checks what to listen on. A port alone is on loopback.
+func hostPort(typed string) (string, error) {
 	if _, err := strconv.Atoi(typed); err == nil {
 		typed = "127.0.0.1:" + typed
 	}
-	host, port, err := net.SplitHostPort(typed)
+	_, port, err := net.SplitHostPort(typed)
 	if _, portErr := strconv.ParseUint(port, 10, 16); err != nil || portErr != nil {
 		return "", fmt.Errorf("%q is not HOST:PORT, such as 127.0.0.1:7420", typed)
 	}
+	return typed, nil
+}
+
+// address is hostPort for a listener that keys are sent to.
+func (c *Config) address(typed string) (string, error) {
+	typed, err := hostPort(typed)
+	if err != nil {
+		return "", err
+	}
+	host, _, _ := net.SplitHostPort(typed)
 	if ip, _ := netip.ParseAddr(host); !ip.IsLoopback() && host != "localhost" && c.TLS == (TLS{}) {
 		return "", fmt.Errorf("%s is open to the network, and keys would cross it in the clear: set tls.cert and tls.key, or tls.by_proxy: true if a proxy in front provides TLS", typed)
 	}
@@ -180,6 +198,7 @@ func (c *Config) settleTemplate(name string, t *Template) error {
 		c.require(t.Lease.Retention > 0, at+"lease.retention", positive),
 		c.require(t.Lease.TTL <= t.Lease.MaxLifetime, at+"lease.ttl", "%s is above lease.max_lifetime (%s): lower it, or raise that", t.Lease.TTL, t.Lease.MaxLifetime),
 		c.require(t.WorkDir == "" || strings.HasPrefix(t.WorkDir, "/"), at+"workdir", "this is a path in the guest, so it starts with /"),
+		c.require(c.Host.Disk == 0 || t.Disk <= c.Host.Disk, "host.disk", "%s holds no lease of template %s, whose disk is %s: raise it, or lower that", c.Host.Disk, name, t.Disk),
 		c.settleTerms(at, t),
 	)
 	// Machines are sized in whole MiB, and 1.1GiB is not.
@@ -205,6 +224,9 @@ func (c *Config) checkLevel(path string, t *Template) error {
 func (c *Config) settleImage(path string, ref *string) error {
 	if *ref = strings.TrimSpace(*ref); *ref == "" {
 		return c.Errorf(path, "name an image, such as builtin:busybox or python:3.12-slim")
+	}
+	if err := image.CheckBuiltin(*ref); err != nil {
+		return c.Errorf(path, "there is no %s: %w", *ref, err)
 	}
 	file, _, _ := strings.Cut(*ref, "#")
 	for _, typed := range []string{*ref, file} {

@@ -25,6 +25,7 @@ type Config struct {
 	// URL is how others reach the service, which its OIDC tokens name as their issuer.
 	URL         string                  `yaml:"url,omitempty"`
 	TLS         TLS                     `yaml:"tls,omitempty"`
+	Metrics     Metrics                 `yaml:"metrics,omitempty"`
 	Store       StoreURL                `yaml:"store,omitempty"`
 	Cluster     Cluster                 `yaml:"cluster,omitempty"`
 	Kernel      Kernel                  `yaml:"kernel,omitempty"`
@@ -46,6 +47,13 @@ type TLS struct {
 	ByProxy bool `yaml:"by_proxy,omitempty"`
 }
 
+// Metrics may have a listener of their own, which asks for no key.
+type Metrics struct {
+	Listen string `yaml:"listen,omitempty"`
+}
+
+func (Metrics) abbreviated() {}
+
 // Kernel is the operator's own guest kernel.
 type Kernel struct {
 	Image   Path `yaml:"image,omitempty"`
@@ -64,11 +72,14 @@ type Firecracker struct {
 type Host struct {
 	CPUs   int        `yaml:"cpus,omitempty"`
 	Memory units.Size `yaml:"memory,omitempty"`
+	Disk   units.Size `yaml:"disk,omitempty"`
 }
 
 // Records bounds the records of ended leases in bytes. Lease.Retention bounds them in age.
 type Records struct {
 	MaxSize units.Size `yaml:"max_size"`
+	// MinRetention is the least that a request can shorten a lease's retention to.
+	MinRetention units.Duration `yaml:"min_retention"`
 }
 
 // Outputs says where declared outputs are kept.
@@ -179,7 +190,7 @@ func DefaultTemplate() Template {
 func Load(file string) (*Config, error) {
 	c := &Config{
 		Listen:  "127.0.0.1:7420",
-		Records: Records{MaxSize: node.DefaultMaxRecordBytes},
+		Records: Records{MaxSize: node.DefaultMaxRecordBytes, MinRetention: units.Duration(node.DefaultMinRetention)},
 		Outputs: Outputs{MaxSize: node.DefaultMaxOutputBytes, Hold: units.Duration(node.DefaultOutputHold)},
 		source:  source{file: file, lines: map[string]int{}, blank: map[string]bool{}},
 	}

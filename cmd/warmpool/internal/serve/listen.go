@@ -12,12 +12,12 @@ import (
 	"path/filepath"
 	"sync/atomic"
 	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/warmpool/warmpool/cmd/warmpool/internal/config"
 	"github.com/warmpool/warmpool/lease"
+	"github.com/warmpool/warmpool/lease/account"
 )
 
 // front is the service's listeners. The main one speaks HTTP/1.1 and HTTP/2, in the clear or over TLS.
@@ -26,31 +26,37 @@ type front struct {
 	// operator's CLI works whatever names the certificate has.
 	url, localURL string
 
-	listeners   []net.Listener
+	// listeners has the main one first. metrics is nil unless they have one of their own.
+	listeners   []*net.TCPListener
+	metrics     *net.TCPListener
 	certificate atomic.Pointer[tls.Certificate]
 }
 
-func listen(ctx context.Context, c *config.Config) (*front, error) {
+func listen(ctx context.Context, c *config.Config) (_ *front, err error) {
 	f := &front{}
+	defer func() {
+		if err != nil {
+			f.close()
+		}
+	}()
 	if err := f.loadCertificate(c); err != nil {
 		return nil, err
 	}
-	main, err := new(net.ListenConfig).Listen(ctx, "tcp", c.Listen)
-	if errors.Is(err, syscall.EADDRINUSE) {
-		return nil, fmt.Errorf("%s is in use: stop what listens there, or choose another address with --listen", c.Listen)
-	} else if err != nil {
+	main, err := listenTCP(ctx, c.Listen, "--listen")
+	if err != nil {
 		return nil, err
+	}
+	f.listeners = append(f.listeners, main)
+	if c.Metrics.Listen != "" {
+		if f.metrics, err = listenTCP(ctx, c.Metrics.Listen, "metrics.listen"); err != nil {
+			return nil, err
+		}
 	}
 	address := main.Addr().(*net.TCPAddr)
 	f.url = "http://" + address.String()
 	if c.TLS.Cert != "" {
 		f.url = "https://" + address.String()
-		main = tls.NewListener(main, &tls.Config{
-			NextProtos:     []string{"h2", "http/1.1"},
-			GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return f.certificate.Load(), nil },
-		})
 	}
-	f.listeners = append(f.listeners, main)
 
 	switch {
 	case c.TLS.Cert == "" && address.IP.IsLoopback():
@@ -58,13 +64,37 @@ func listen(ctx context.Context, c *config.Config) (*front, error) {
 	case c.TLS.Cert == "" && address.IP.IsUnspecified():
 		f.localURL = fmt.Sprint("http://127.0.0.1:", address.Port)
 	default:
-		local, err := new(net.ListenConfig).Listen(ctx, "tcp", "127.0.0.1:0")
+		local, err := listenTCP(ctx, "127.0.0.1:0", "--listen")
 		if err != nil {
-			return nil, errors.Join(err, main.Close())
+			return nil, err
 		}
 		f.listeners, f.localURL = append(f.listeners, local), "http://"+local.Addr().String()
 	}
 	return f, nil
+}
+
+func listenTCP(ctx context.Context, address, setting string) (*net.TCPListener, error) {
+	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
+	if errors.Is(err, syscall.EADDRINUSE) {
+		return nil, fmt.Errorf("%s is in use: stop what listens there, or choose another address with %s", address, setting)
+	} else if err != nil {
+		return nil, err
+	}
+	return listener.(*net.TCPListener), nil
+}
+
+// counted returns the API's listeners as they are served: behind the gate, and the main one with its TLS.
+func (f *front) counted(gate *account.Gate) (listeners []net.Listener) {
+	for _, listener := range f.listeners {
+		listeners = append(listeners, gate.Listener(listener))
+	}
+	if f.certificate.Load() != nil {
+		listeners[0] = tls.NewListener(listeners[0], &tls.Config{
+			NextProtos:     []string{"h2", "http/1.1"},
+			GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return f.certificate.Load(), nil },
+		})
+	}
+	return listeners
 }
 
 // loadCertificate gives new connections the certificate that is now on disk.
@@ -84,19 +114,16 @@ func (f *front) close() {
 	for _, listener := range f.listeners {
 		_ = listener.Close() // The server has closed those that it served.
 	}
+	if f.metrics != nil {
+		_ = f.metrics.Close()
+	}
 }
 
-// newHTTPServer sets no deadline on bodies: commands and transfers last as long as they need.
-func newHTTPServer(handler http.Handler, logger *slog.Logger) *http.Server {
-	var protocols http.Protocols
-	protocols.SetHTTP1(true)
-	protocols.SetHTTP2(true)
-	protocols.SetUnencryptedHTTP2(true)
-	return &http.Server{
-		Handler: handler, Protocols: &protocols,
-		ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,
-		ErrorLog: slog.NewLogLogger(logger.Handler(), slog.LevelDebug),
-	}
+// newHTTPServer leaves deadlines on bodies to the gate: commands and transfers last as long as they need.
+func newHTTPServer(logger *slog.Logger) *http.Server {
+	server := account.NewServer()
+	server.ErrorLog = slog.NewLogLogger(logger.Handler(), slog.LevelDebug)
+	return server
 }
 
 // announce tells clients on this machine where the service of stateDir listens.

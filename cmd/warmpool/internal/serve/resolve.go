@@ -23,6 +23,7 @@ func Resolve(ctx context.Context, h *host.Host) (node.Config, error) {
 
 		Outputs:    outputs.Location{To: c.Outputs.To, Endpoint: c.Outputs.Endpoint, Region: c.Outputs.Region},
 		OutputHold: time.Duration(c.Outputs.Hold), MaxOutputBytes: int64(c.Outputs.MaxSize), MaxRecordBytes: int64(c.Records.MaxSize),
+		MaxDiskBytes: int64(c.Host.Disk), MinRetention: time.Duration(c.Records.MinRetention),
 	}
 	if c.Upstream.CA != "" {
 		settings.Broker.UpstreamRoots = []string{string(c.Upstream.CA)}

@@ -8,7 +8,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"net/http"
 	"reflect"
@@ -19,7 +18,6 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/warmpool/warmpool/cmd/warmpool/internal/config"
 	"github.com/warmpool/warmpool/cmd/warmpool/internal/dashboard"
@@ -46,14 +44,18 @@ type Options struct {
 	// Lasting is set where leases may outlive the service, by AbandonAfter at most.
 	Lasting      bool
 	AbandonAfter time.Duration
+	// Reload, if it is set, serves the operator's call of that name.
+	Reload func(context.Context) (needRestart []string, err error)
 }
 
 // Server is a running service. Call its methods one at a time.
 type Server struct {
 	// URL is where it listens, and LocalURL where this machine reaches it without TLS.
 	URL, LocalURL string
-	Node          *node.Node
-	Logger        *slog.Logger
+	// MetricsURL is where they are served, with a key or without.
+	MetricsURL string
+	Node       *node.Node
+	Logger     *slog.Logger
 
 	started *config.Config
 	front   *front
@@ -79,10 +81,7 @@ func (s *Server) start(ctx context.Context, h *host.Host, options Options) error
 	if err := forbidCoreDumps(); err != nil {
 		return fmt.Errorf("turn core dumps off: %w", err)
 	}
-	signals, err := telemetry.Start(ctx, options.Console, options.Version)
-	if err != nil {
-		return err
-	}
+	signals := telemetry.New(ctx, options.Console, options.Version)
 	s.Logger, s.undo = signals.Logger, append(s.undo, func() error { signals.Close(); return nil })
 	settings, err := Resolve(ctx, h)
 	if err != nil {
@@ -95,8 +94,12 @@ func (s *Server) start(ctx context.Context, h *host.Host, options Options) error
 		return err
 	}
 	s.URL, s.LocalURL = s.front.url, s.front.localURL
-	mux := http.NewServeMux()
-	server := newHTTPServer(mux, s.Logger)
+	s.MetricsURL = s.URL + "/metrics"
+	if s.front.metrics != nil {
+		s.MetricsURL = "http://" + s.front.metrics.Addr().String() + "/metrics"
+	}
+	mux, metricsMux := http.NewServeMux(), http.NewServeMux()
+	server, metricsServer := newHTTPServer(s.Logger), newHTTPServer(s.Logger)
 	var serving sync.WaitGroup
 	stopServing := func(grace time.Duration) {
 		ctx, cancel := context.WithTimeout(context.Background(), grace)
@@ -104,6 +107,7 @@ func (s *Server) start(ctx context.Context, h *host.Host, options Options) error
 		if server.Shutdown(ctx) != nil {
 			_ = server.Close()
 		}
+		_ = metricsServer.Close()
 		s.front.close()
 		serving.Wait()
 	}
@@ -113,7 +117,7 @@ func (s *Server) start(ctx context.Context, h *host.Host, options Options) error
 	metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	settings.StateDir, settings.Broker.Issuer = options.StateDir, strings.TrimRight(cmp.Or(h.Config.URL, s.URL), "/")+broker.PathPrefix
 	settings.Logger, settings.Tracer, settings.Registerer = s.Logger, signals.Tracer, metrics
-	settings.Drivers = h.Driver
+	settings.Drivers, settings.Reload = h.Driver, options.Reload
 	if s.Node, err = node.Start(ctx, settings); err != nil {
 		return err
 	}
@@ -138,10 +142,16 @@ func (s *Server) start(ctx context.Context, h *host.Host, options Options) error
 	board := dashboard.Start(dashboard.Config{Node: s.Node, Metrics: metrics, Logger: s.Logger})
 	s.undo = append(s.undo, func() error { board.Close(); return nil })
 	board.Register(mux)
-	s.route(mux, metrics)
-	s.failed = make(chan error, len(s.front.listeners))
-	for _, listener := range s.front.listeners {
+	mux.Handle("/", s.Node.Handler())
+	s.monitoring(mux, metricsMux, metrics)
+	server.Handler = s.Node.Gate().Handler(mux)
+	s.failed = make(chan error, len(s.front.listeners)+1)
+	for _, listener := range s.front.counted(s.Node.Gate()) {
 		serving.Go(func() { s.failed <- server.Serve(listener) })
+	}
+	if s.front.metrics != nil {
+		metricsServer.Handler = s.Node.Gate().Handler(metricsMux)
+		serving.Go(func() { s.failed <- metricsServer.Serve(s.Node.Gate().Listener(s.front.metrics)) })
 	}
 	withdraw, err := announce(options.StateDir, s.LocalURL)
 	if err == nil {
@@ -150,48 +160,28 @@ func (s *Server) start(ctx context.Context, h *host.Host, options Options) error
 	return err
 }
 
-// route adds the pages that need no key. They tell nothing of any tenant.
-func (s *Server) route(mux *http.ServeMux, metrics *prometheus.Registry) {
-	mux.Handle("/", s.Node.Handler())
-	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
-	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok\n") })
-	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
-		if why := s.Node.Refusal(); why != "" {
-			http.Error(w, why, http.StatusServiceUnavailable)
-			return
-		}
-		if !s.Node.Ready() {
-			http.Error(w, "warming up: `warmpool status` says how far it is", http.StatusServiceUnavailable)
-			return
-		}
-		if s.Node.CutOff() {
-			http.Error(w, "cut off from the store: the log says why", http.StatusServiceUnavailable)
-			return
-		}
-		_, _ = io.WriteString(w, "ready\n")
-	})
-}
-
 // Failed gets the error of a listener that stops by itself.
 func (s *Server) Failed() <-chan error { return s.failed }
 
-// Reload takes up the templates and certificate of a new configuration. On an error nothing has changed.
-func (s *Server) Reload(ctx context.Context, h *host.Host) error {
+// Reload takes up the templates and certificate of a new configuration, and returns
+// the other settings that differ from those at the start. On an error nothing has changed.
+func (s *Server) Reload(ctx context.Context, h *host.Host) ([]string, error) {
 	if s.started.Sets("templates") && !h.Config.Sets("templates") {
-		return h.Config.Errorf("templates", "there are none, as in a file that was cut short: list them, or restart to serve the default")
+		return nil, h.Config.Errorf("templates", "there are none, as in a file that was cut short: list them, or restart to serve the default")
 	}
 	settings, err := Resolve(ctx, h)
 	if err == nil {
 		err = s.front.loadCertificate(h.Config)
 	}
 	if err != nil {
-		return err
+		return nil, err
 	}
 	s.Node.Reload(settings.Templates)
-	if waiting := needRestart(s.started, h.Config); waiting != nil {
+	waiting := needRestart(s.started, h.Config)
+	if waiting != nil {
 		s.Logger.WarnContext(ctx, "some changed settings apply only after a restart", "settings", strings.Join(waiting, ", "))
 	}
-	return nil
+	return waiting, nil
 }
 
 func needRestart(old, next *config.Config) (names []string) {
@@ -199,7 +189,7 @@ func needRestart(old, next *config.Config) (names []string) {
 		"listen": {old.Listen, next.Listen}, "url": {old.URL, next.URL}, "tls": {old.TLS.Cert == "", next.TLS.Cert == ""},
 		"host": {old.Host, next.Host}, "owners": {old.Owners, next.Owners}, "records": {old.Records, next.Records},
 		"store": {old.Store, next.Store}, "cluster": {old.Cluster, next.Cluster},
-		"outputs": {old.Outputs, next.Outputs}, "upstream": {old.Upstream, next.Upstream},
+		"outputs": {old.Outputs, next.Outputs}, "upstream": {old.Upstream, next.Upstream}, "metrics": {old.Metrics, next.Metrics},
 	} {
 		if !reflect.DeepEqual(pair[0], pair[1]) {
 			names = append(names, name)

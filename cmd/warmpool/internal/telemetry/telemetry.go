@@ -37,11 +37,6 @@ type Telemetry struct {
 	shutdowns []func(context.Context) error
 }
 
-// Start is New.
-func Start(ctx context.Context, console slog.Handler, version string) (*Telemetry, error) {
-	return New(ctx, console, version), nil
-}
-
 // New sends logs to console, and logs and traces wherever the environment says.
 // A setting that it cannot use gets a warning, as OpenTelemetry's specification asks.
 func New(ctx context.Context, console slog.Handler, version string) *Telemetry {
