@@ -67,7 +67,7 @@ var (
 	labels = `{` + list(64, `"label#": "`+filler(1024)+`"`) + `}`
 	// heavyTerms make a lease's record as large as an acquire can.
 	heavyTerms = `"subject": "` + filler(256) + `", "labels": ` + labels + `, "env": {` + list(60, `"V#": "`+filler(1000)+`"`) + `}, ` +
-		`"secrets": [` + list(32, `{"name": "s#", "host": "s#.mock.test", "value": "`+filler(16<<10)+`"}`) + `]`
+		`"secrets": [` + list(32, `{"name": "s#", "host": "s#.mock.test", "value": "`+filler(4<<10)+`"}`) + `]`
 
 	uselessTightening = call{route: leases + "TightenEgress", hopeless: true, body: on(`"allow": [{"host": "*.mock.test"}, ` +
 		list(1023, `{"deny": true, "host": "n{n}-#.`+strings.Repeat(filler(60)+".", 3)+`mock.test"}`) + `]`)}
