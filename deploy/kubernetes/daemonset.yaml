@@ -30,6 +30,8 @@ spec:
           args: [serve, --log-format, json]
           ports:
             - {name: api, containerPort: 7420}
+            # It asks for no key, so the Service leaves it out.
+            - {name: metrics, containerPort: 7421}
           # For /dev/kvm, namespaces, cgroups and loop devices.
           securityContext: {privileged: true}
           resources:

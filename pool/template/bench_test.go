@@ -8,7 +8,9 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/warmpool/warmpool/pool/template"
 	"github.com/warmpool/warmpool/pool/template/templatetest"
@@ -37,17 +39,23 @@ func BenchmarkStart(b *testing.B) {
 		all.Wait()
 	}
 	start()
-	b.Run("unchanged", func(b *testing.B) {
-		for b.Loop() {
-			start()
-		}
-	})
-	b.Run("touched", func(b *testing.B) {
-		for b.Loop() {
-			for _, disk := range must(filepath.Glob(filepath.Join(config.CacheDir, "images", "builds", "*", "root.ext4"))) {
-				must(0, os.Chmod(disk, 0o444))
+	disks := must(filepath.Glob(filepath.Join(config.CacheDir, "images", "builds", "*", "root.ext4")))
+	for name, touched := range map[string][]string{"unchanged": nil, "touched": disks} {
+		b.Run(name, func(b *testing.B) {
+			before := cpuTime()
+			for b.Loop() {
+				for _, disk := range touched {
+					must(0, os.Chmod(disk, 0o444))
+				}
+				start()
 			}
-			start()
-		}
-	})
+			b.ReportMetric(float64((cpuTime()-before).Milliseconds())/float64(b.N), "cpu-ms/op")
+		})
+	}
+}
+
+func cpuTime() time.Duration {
+	var used syscall.Rusage
+	must(0, syscall.Getrusage(syscall.RUSAGE_SELF, &used))
+	return time.Duration(used.Utime.Nano() + used.Stime.Nano())
 }
