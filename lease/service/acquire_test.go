@@ -72,7 +72,7 @@ func TestBadRequestsNameTheirCauseAndTakeNothing(t *testing.T) {
 	}{
 		{`{"tempalte": "default"}`, api.ReasonInvalid, `unknown field "tempalte"`},
 		{`{"ttl": 300}`, api.ReasonInvalid, "ttl"},
-		{`{"ttl": "300"}`, api.ReasonInvalid, "a number and a unit"},
+		{`{"ttl": "300"}`, api.ReasonInvalid, "300 needs a unit"},
 		{`{"ttl": "-1s"}`, api.ReasonInvalid, "ttl"},
 		{`{"ttl": "0s"}`, api.ReasonInvalid, "longer than zero"},
 		{`{"wait": "2h"}`, api.ReasonInvalid, "limit of 1h"},
