@@ -13,8 +13,10 @@ import (
 
 const (
 	outputPath = "/tmp/result"
-	// outputScript writes about 60 pages, no two alike. It exits 7 if they were taken and then could not be synced.
-	outputScript = `seq 8000 | sed "s/^/$0 /" >` + outputPath + ` || exit 1; sync ` + outputPath + ` || [ $? != 1 ] || exit 7`
+	// outputScript writes about 90 pages, no two alike. It exits 7 if they were taken and then could not be synced.
+	// A guest's root ignores fsync, but a direct read sends a file's pages to the disk first.
+	outputScript = `seq 8000 | sed "s/^/$0 /" >` + outputPath + ` || exit 1
+		dd if=` + outputPath + ` of=/dev/null bs=1M iflag=direct || [ $? != 1 ] || exit 7`
 )
 
 // outputOf is what outputScript writes.

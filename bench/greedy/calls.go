@@ -70,7 +70,7 @@ var (
 		`"secrets": [` + list(32, `{"name": "s#", "host": "s#.mock.test", "value": "`+filler(4<<10)+`"}`) + `]`
 
 	uselessTightening = call{route: leases + "TightenEgress", hopeless: true, body: on(`"allow": [{"host": "*.mock.test"}, ` +
-		list(1023, `{"deny": true, "host": "n{n}-#.`+strings.Repeat(filler(60)+".", 3)+`mock.test"}`) + `]`)}
+		list(1023, `{"deny": true, "host": "n{n}-#.mock.test"}`) + `]`)}
 	waitingAcquire = call{route: leases + "Acquire", body: `{"ttl": "1s", "wait": "1h", ` + heavyTerms + `}`, large: true}
 	endlessWait    = call{route: work + "Wait", body: on(`"id": "sink"`), large: true, hopeless: true}
 	getStatus      = call{route: operator + "GetStatus", body: `{}`}

@@ -162,7 +162,7 @@ func (t *Tenant) holdInstances(ctx context.Context) {
 			return
 		}
 		t.flood(ctx, w)
-		_ = t.askAll(ctx, w, shell("Run", "fill", `truncate -s {sparse} /tmp/sparse; yes $V0 >/tmp/large; sync /tmp/large`, ""))
+		_ = t.askAll(ctx, w, shell("Run", "fill", `truncate -s {sparse} /tmp/sparse; yes $V0 >/tmp/large; dd if=/tmp/large of=/dev/null count=256 bs=1M iflag=direct`, ""))
 		const tightenings = 32
 		for range tightenings {
 			_ = t.askAll(ctx, w, uselessTightening)
