@@ -158,7 +158,8 @@ func atOnce(t *testing.T, count int, request *api.AcquireRequest, key string, th
 
 // 50 fit only if the third node, which nobody calls, takes its share.
 func (p trio) burst(t *testing.T) {
-	user := p.a.Tenant(t)
+	// With no limit of its own, a tenant would get only its share of each node.
+	user := p.a.As(must(p.a.Operator.CreateTenant(t.Context(), &api.CreateTenantRequest{Name: "burst", MaxLeases: 50})).GetKey())
 	ids, instances := map[string]bool{}, map[string]bool{}
 	for _, l := range atOnce(t, 50, &api.AcquireRequest{Wait: patient}, user.Key, p.a, p.b) {
 		ids[l.GetId()], instances[l.GetInstance()] = true, true
