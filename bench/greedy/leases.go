@@ -29,6 +29,10 @@ func shell(method, id, script, more string) call {
 	return call{route: work + method, body: on(`"command": {"id": "` + id + `", "args": ["sh", "-c", ` + strconv.Quote(script) + `]` + more + `}`)}
 }
 
+// fillDisk leaves both outputs, and then takes the rest of the disk. Its direct read makes the host store all that.
+const fillDisk = `truncate -s {sparse} /tmp/sparse; yes $V0 | head -c 32000000 >/tmp/large; cat /dev/zero >/tmp/rest
+	dd if=/tmp/rest of=/dev/null bs=1M iflag=direct`
+
 // Some of what a guest does without end. The names that it is denied are never looked up: the broker answers from the policy.
 const (
 	floodOutput = `exec cat /dev/zero`
@@ -161,15 +165,19 @@ func (t *Tenant) holdInstances(ctx context.Context) {
 		if err != nil {
 			return
 		}
-		t.flood(ctx, w)
-		_ = t.askAll(ctx, w, shell("Run", "fill", `truncate -s {sparse} /tmp/sparse; yes $V0 >/tmp/large; dd if=/tmp/large of=/dev/null count=256 bs=1M iflag=direct`, ""))
+		holding, over := context.WithTimeout(ctx, t.Length/8+rand.N(t.Length/4))
+		defer over()
+		t.flood(holding, w)
+		_, unfilled := t.insist(holding, shell("Start", "fill", fillDisk, ""), w)
 		const tightenings = 32
-		for range tightenings {
-			_ = t.askAll(ctx, w, uselessTightening)
+		for i := 0; i < tightenings && holding.Err() == nil; i++ {
+			_ = t.askAll(holding, w, uselessTightening)
 		}
-		_ = bench.Sleep(ctx, rand.N(t.Length/4))
+		<-holding.Done()
 		// The lease stays this taker's until the service lets it go.
-		_, _ = t.insist(ctx, release, w)
+		if _, err := t.insist(ctx, release, w); err == nil && unfilled == nil {
+			t.count("a lease's whole life", leftOutputs, nil)
+		}
 	})
 }
 

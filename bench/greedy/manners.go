@@ -32,9 +32,10 @@ const (
 	halfHeader   manner = "connection with half a header"
 	oneByte      manner = "connection with one byte of a body"
 	keptAlive    manner = "connection idle after a call"
+	leftOutputs  manner = "lease released with sparse and large outputs"
 )
 
-var manners = []manner{ordinary, repeated, unread, slowBody, hugeBody, packedBody, manyStreams, resetStreams, silent, halfHeader, oneByte, keptAlive}
+var manners = []manner{ordinary, repeated, unread, slowBody, hugeBody, packedBody, manyStreams, resetStreams, silent, halfHeader, oneByte, keptAlive, leftOutputs}
 
 // retry is the pause before what was refused or cut is taken up again.
 const retry = time.Second
