@@ -7,7 +7,8 @@ import (
 	"testing"
 )
 
-// smallDisk starts each script, which has a mount namespace of its own.
+// smallDisk starts each script, which has a mount namespace of its own. In
+// a lease sync writes nothing, so a direct read sends a file to the disk.
 const smallDisk = `
 mkdir state; mount -t tmpfs -o size=260m,mode=700 disk state
 serve() {
@@ -61,8 +62,8 @@ func TestALeaseIsAdmittedOnlyAgainstSpaceThatIsThere(t *testing.T) {
 warmpool acquire --template large --wait 3m 2>&1 || true
 a=$(warmpool acquire --wait 3m); b=$(warmpool acquire --wait 3m --output /tmp/r)
 warmpool acquire --wait 0 2>&1 || true
-warmpool exec $a -- sh -c 'yes > /tmp/fill; sync' 2>/dev/null || true
-warmpool exec $b -- sh -c 'seq 200000 > /tmp/r; sync'
+warmpool exec $a -- sh -c 'yes > /tmp/fill; dd if=/tmp/fill of=/dev/null bs=1M iflag=direct' 2>/dev/null || true
+warmpool exec $b -- sh -c 'seq 200000 > /tmp/r; dd if=/tmp/r of=/dev/null bs=1M iflag=direct'
 warmpool release $b --wait --json
 seq 200000 > want; warmpool outputs $b /tmp/r | cmp - want && echo the output is whole
 warmpool acquire --wait 3m >/dev/null && echo its room is free again
@@ -75,7 +76,7 @@ func TestALostWriteFailsTheOutputsAndStandsInTheReceipt(t *testing.T) {
 	onSmallDisk(t, "host: {disk: 10GiB}\ntemplates: {default: {warm: {min: 0, max: 2}}}", `
 b=$(warmpool acquire --wait 3m --output /tmp/r --output /etc/passwd)
 cat /dev/zero >state/filler 2>/dev/null || true
-warmpool exec $b -- sh -c 'seq 200000 > /tmp/r; sync' || true
+warmpool exec $b -- sh -c 'seq 200000 > /tmp/r; dd if=/tmp/r of=/dev/null bs=1M iflag=direct' || true
 rm state/filler
 warmpool release $b --wait --json
 warmpool receipt $b

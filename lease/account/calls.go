@@ -3,9 +3,10 @@ package account
 import (
 	"context"
 	"net/http"
-	"net/netip"
 	"sync"
 	"time"
+
+	"golang.org/x/sync/semaphore"
 
 	"github.com/warmpool/warmpool/lease/api"
 )
@@ -16,25 +17,32 @@ type Gate struct {
 	// connectionCost and maxConnections keep the keyless, and each tenant, to a quarter of the descriptors.
 	connectionCost int64
 	maxConnections int
+	// lingering keeps the sockets whose closing is put off to an eighth.
+	lingering *semaphore.Weighted
 
 	requests, decoding, replies *Meter
+	pace                        *Pace
 
 	// mu is never held while waiting.
 	mu          sync.Mutex
 	tenants     map[string]*usage
-	sources     map[netip.Prefix]*source
+	sources     map[group]*source
 	keylessCost int64
 }
 
-type usage struct{ connections, calls int }
+type usage struct {
+	tenant             string
+	connections, calls int
+}
 
 // NewGate returns the gate of a process that may open this many descriptors.
-func NewGate(descriptors int) *Gate {
+func NewGate(descriptors int, pace *Pace) *Gate {
 	quarter := max(descriptors/4, 1)
 	return &Gate{
-		connectionCost: max(idleCost, KeylessMemory/int64(quarter)), maxConnections: quarter,
-		requests: NewMeter(RequestMemory), decoding: NewMeter(decodeFactor * MessageBytes), replies: NewMeter(ReplyMemory),
-		tenants: map[string]*usage{}, sources: map[netip.Prefix]*source{},
+		connectionCost: max(idleCost, KeylessMemory/int64(quarter)), maxConnections: quarter, pace: pace,
+		lingering: semaphore.NewWeighted(int64(quarter / 2)),
+		requests:  NewMeter(RequestMemory), decoding: NewMeter(decodeFactor * MessageBytes), replies: NewMeter(ReplyMemory),
+		tenants: map[string]*usage{}, sources: map[group]*source{},
 	}
 }
 
@@ -113,6 +121,9 @@ func (c *call) finishBy(deadline time.Time) {
 func (c *call) handled(request context.Context) {
 	if c.tenant != "" {
 		c.finishBy(time.Now().Add(MessageTime))
+	} else if c.conn != nil && c.http2 && !c.conn.shared.Load() {
+		c.conn.http2.Store(true)
+		c.gate.pace.spend(c.conn.tenant(), callTime)
 	}
 	if c.http2 {
 		// One connection may hold many such replies, and the context ends only once this one has gone.
@@ -140,7 +151,7 @@ func (c *call) end() {
 }
 
 // Identify counts the call in ctx, and its connection, against a tenant that has
-// this many leases. After an error they are still keyless. It may be repeated.
+// this many leases. After an error they are still keyless. It may be repeated, and may pause.
 func Identify(ctx context.Context, tenant string, leases int) (err error) {
 	c := callOf(ctx)
 	if c == nil || c.tenant != "" {
@@ -156,6 +167,7 @@ func Identify(ctx context.Context, tenant string, leases int) (err error) {
 	}
 	c.tenant, c.request = tenant, c.headers
 	c.finishBy(time.Time{})
+	c.gate.pace.wait(ctx, tenant, callTime)
 	return nil
 }
 
@@ -163,13 +175,13 @@ func Identify(ctx context.Context, tenant string, leases int) (err error) {
 func (c *call) claim(on *conn, tenant string, leases int) error {
 	g := c.gate
 	if g.tenants[tenant] == nil {
-		g.tenants[tenant] = &usage{}
+		g.tenants[tenant] = &usage{tenant: tenant}
 	}
 	held := g.tenants[tenant]
 	if most := Calls + PerLease*leases; held.calls >= most {
 		return api.Retryf(api.ReasonRateLimited, time.Second, "tenant %s is at its limit of %d calls at once: finish some", tenant, most)
 	}
-	if on.owner != held && !on.closed {
+	if on.owner.Load() != held && !on.closed {
 		weight := 1
 		if c.http2 {
 			weight = http2Weight
@@ -179,8 +191,13 @@ func (c *call) claim(on *conn, tenant string, leases int) error {
 			return api.Retryf(api.ReasonRateLimited, time.Second,
 				"tenant %s is at its limit of %d connections, where one of HTTP/2 counts as %d: close some", tenant, most, http2Weight)
 		}
+		if on.owner.Load() != nil {
+			on.shared.Store(true)
+		}
 		on.disown()
-		on.owner, on.weight = held, weight
+		on.owner.Store(held)
+		on.http2.Store(c.http2)
+		on.weight = weight
 		held.connections += weight
 	}
 	held.calls++

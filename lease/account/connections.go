@@ -3,6 +3,8 @@ package account
 import (
 	"container/list"
 	"context"
+	"io"
+	"math/bits"
 	"net"
 	"net/http"
 	"net/netip"
@@ -30,10 +32,13 @@ type conn struct {
 	address netip.Prefix
 	// keyedCalls is the number in flight. While there is one, what arrives is that call's.
 	keyedCalls atomic.Int32
+	// owner changes only under gate.mu.
+	owner atomic.Pointer[usage]
+	// http2 is set once it is known whose its first call is, and shared once it has carried the keys of two tenants, as a proxy's does.
+	http2, shared atomic.Bool
 
 	// gate.mu guards all below.
 	closed bool
-	owner  *usage
 	weight int
 	// head is the bytes since the last call, and keylessCalls the cost of those in flight.
 	head, keylessCalls int64
@@ -42,7 +47,14 @@ type conn struct {
 	place   *list.Element
 }
 
-// source is the keyless connections of one address, oldest first.
+// group is the keyless connections of one address whose costs are alike. A flood of
+// costly ones therefore takes none of the new, cheap ones whose key is still to be read.
+type group struct {
+	address   netip.Prefix
+	magnitude int
+}
+
+// source holds a group's connections, oldest first.
 type source struct {
 	cost  int64
 	conns list.List
@@ -100,16 +112,81 @@ func withConn(ctx context.Context, c net.Conn) context.Context {
 }
 
 func (c *conn) Read(p []byte) (int, error) {
+	if c.http2.Load() && !c.shared.Load() {
+		// Its client need not wait for one call before it makes the next, so the pause must come here.
+		c.gate.pace.wait(context.Background(), c.tenant(), 0)
+		p = p[:min(len(p), idleCost)]
+	}
 	n, err := c.TCPConn.Read(p)
 	if n > 0 && c.keyedCalls.Load() == 0 {
 		c.change(func() { c.head += int64(n) })
+	} else {
+		c.moved(n)
 	}
 	return n, err
 }
 
+func (c *conn) Write(p []byte) (int, error) {
+	c.moved(len(p))
+	return c.TCPConn.Write(p)
+}
+
+// ReadFrom and WriteTo hide those of TCPConn, which would pass the count by.
+func (c *conn) ReadFrom(r io.Reader) (int64, error) { return io.Copy(struct{ io.Writer }{c}, r) }
+func (c *conn) WriteTo(w io.Writer) (int64, error)  { return io.Copy(w, struct{ io.Reader }{c}) }
+
+func (c *conn) tenant() string {
+	if owner := c.owner.Load(); owner != nil {
+		return owner.tenant
+	}
+	return keyless
+}
+
+// moved counts the bytes of a tenant's call against its pace.
+func (c *conn) moved(bytes int) {
+	switch cost := time.Duration(bytes) * byteTime; {
+	case bytes < freeHead || c.keyedCalls.Load() == 0:
+	case c.shared.Load() && c.http2.Load():
+		// A pause would hold up other tenants' calls, so this tenant's next call pays.
+		c.gate.pace.spend(c.tenant(), cost)
+	default:
+		c.gate.pace.wait(context.Background(), c.tenant(), cost)
+	}
+}
+
+// CloseWrite leaves the end of a keyless connection to Close.
+func (c *conn) CloseWrite() error {
+	if c.owner.Load() == nil {
+		return nil
+	}
+	return c.TCPConn.CloseWrite()
+}
+
 func (c *conn) Close() error {
-	c.change(c.forget)
+	var wasted bool
+	c.change(func() {
+		wasted = !c.closed && c.owner.Load() == nil
+		c.forget()
+	})
+	if wasted {
+		c.linger()
+	}
 	return c.TCPConn.Close()
+}
+
+// linger keeps the socket of a keyless connection open until the keyless are within their pace,
+// since its client is likely to come straight back. That takes a descriptor and no goroutine.
+func (c *conn) linger() {
+	g := c.gate
+	pause := g.pace.spend(keyless, callTime)
+	if pause <= 0 || !g.lingering.TryAcquire(1) {
+		return
+	}
+	socket, _ := c.File() // Without a copy, it closes now.
+	time.AfterFunc(pause, func() {
+		_ = socket.Close()
+		g.lingering.Release(1)
+	})
 }
 
 // forget is called with gate.mu held.
@@ -119,9 +196,9 @@ func (c *conn) forget() {
 }
 
 func (c *conn) disown() {
-	if c.owner != nil {
-		c.owner.connections -= c.weight
-		c.owner = nil
+	owner := c.owner.Swap(nil)
+	if owner != nil {
+		owner.connections -= c.weight
 	}
 }
 
@@ -140,6 +217,7 @@ func (c *conn) change(edit func()) {
 	}
 	g.mu.Unlock()
 	for _, oldest := range dropped {
+		oldest.linger()
 		_ = oldest.TCPConn.Close()
 	}
 }
@@ -149,7 +227,7 @@ func (c *conn) keylessCost() int64 {
 	switch {
 	case c.closed:
 		return 0
-	case c.owner == nil:
+	case c.owner.Load() == nil:
 		return c.keylessCalls + head + c.gate.connectionCost
 	case c.head > freeHead:
 		return c.keylessCalls + head
@@ -164,23 +242,28 @@ func (c *conn) recharge() {
 	if cost == c.charged {
 		return
 	}
-	from := g.sources[c.address]
-	if from == nil {
-		from = &source{}
-		g.sources[c.address] = from
+	before, after := group{c.address, bits.Len64(uint64(c.charged))}, group{c.address, bits.Len64(uint64(cost))}
+	if from := g.sources[before]; c.charged > 0 {
+		from.cost -= c.charged
+		if before != after {
+			from.conns.Remove(c.place)
+		}
+		if from.conns.Len() == 0 {
+			delete(g.sources, before)
+		}
 	}
-	switch {
-	case c.charged == 0:
-		c.place = from.conns.PushBack(c)
-	case cost == 0:
-		from.conns.Remove(c.place)
+	if cost > 0 {
+		if g.sources[after] == nil {
+			g.sources[after] = &source{}
+		}
+		to := g.sources[after]
+		to.cost += cost
+		if before != after {
+			c.place = to.conns.PushBack(c)
+		}
 	}
-	from.cost += cost - c.charged
 	g.keylessCost += cost - c.charged
 	c.charged = cost
-	if from.cost == 0 {
-		delete(g.sources, c.address)
-	}
 }
 
 func (g *Gate) heaviestSource() (heaviest *source) {

@@ -72,7 +72,7 @@ const halfARequest = "POST / HTTP/1.1\r\nHost: pool\r\nContent-Length: 1000\r\n\
 
 func TestKeylessConnectionsMakeWayOldestFirstAndSpareTheRest(t *testing.T) {
 	const descriptors = 64
-	gate := NewGate(descriptors)
+	gate := NewGate(descriptors, NewPace(1))
 	dial := serveGate(t, gate)
 	known, slow := dial(1), dial(2)
 	if reason := known.call("acme"); reason != "" {
@@ -98,8 +98,24 @@ func TestKeylessConnectionsMakeWayOldestFirstAndSpareTheRest(t *testing.T) {
 	}
 }
 
+func TestAFloodOfLargeHeadersSparesAnOlderConnectionFromItsAddress(t *testing.T) {
+	dial := serveGate(t, NewGate(1<<20, NewPace(1)))
+	waiting, first := dial(1), dial(1)
+	head := "GET / HTTP/1.1\r\nFiller: " + strings.Repeat("x", HeaderBytes-100)
+	fmt.Fprint(first, head)
+	for range 2 * KeylessMemory / HTTP2Window {
+		fmt.Fprint(dial(1), head)
+	}
+	if _, err := first.replies.ReadByte(); err == nil {
+		t.Fatal("half a request was answered")
+	}
+	if reason := waiting.call("acme"); reason != "" {
+		t.Error(reason)
+	}
+}
+
 func TestATenantsConnectionsAreItsOwnToRunOutOf(t *testing.T) {
-	dial := serveGate(t, NewGate(16))
+	dial := serveGate(t, NewGate(16, NewPace(1)))
 	first := dial(1)
 	if got := first.call("greedy") + dial(1).call("greedy") + dial(1).call("greedy") + dial(1).call("greedy"); got != "" {
 		t.Fatal(got)
@@ -142,7 +158,7 @@ func TestHalfARequestAndAnUnreadReplyEndOnTime(t *testing.T) {
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			server, listener, closed := NewServer(), make(pipes), make(chan time.Time, 1)
-			server.Handler = NewGate(1024).Handler(keyed(func(r *http.Request) error {
+			server.Handler = NewGate(1024, NewPace(1)).Handler(keyed(func(r *http.Request) error {
 				if r.URL.Path == "/wait" {
 					select {
 					case <-time.After(time.Hour):
@@ -197,7 +213,7 @@ func TestATenantsCallsMessagesAndRepliesAreItsOwnToRunOutOf(t *testing.T) {
 			var calls sync.WaitGroup
 			ctx, leave := context.WithCancel(t.Context())
 			results := make(chan api.Reason, 1)
-			handler := NewGate(1024).Handler(keyed(func(r *http.Request) error {
+			handler := NewGate(1024, NewPace(1)).Handler(keyed(func(r *http.Request) error {
 				err := c.hold(r)
 				if err == nil {
 					results <- "held"
@@ -252,7 +268,7 @@ func TestAMessageOfUnknownLengthIsCutOffAtTheLimit(t *testing.T) {
 	defer zeros.Close()
 	r, w := httptest.NewRequest(http.MethodPost, "/", zeros), httptest.NewRecorder()
 	r.Header.Set("Tenant", "acme")
-	NewGate(1024).Handler(keyed(ReadMessage)).ServeHTTP(w, r)
+	NewGate(1024, NewPace(1)).Handler(keyed(ReadMessage)).ServeHTTP(w, r)
 	if reason := w.Header().Get(api.ReasonHeader); reason != string(api.ReasonTooLarge) {
 		t.Errorf("got %q", reason)
 	}

@@ -61,6 +61,7 @@ func ReadMessage(r *http.Request) error {
 	if size <= smallMessage {
 		return nil
 	}
+	Encoding(r.Context(), int(size))
 	if err := c.gate.decoding.Of(c.tenant).Acquire(r.Context(), size*decodeFactor); err != nil {
 		return err
 	}

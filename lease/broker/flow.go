@@ -12,13 +12,12 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/pool/guest/wire"
 	"github.com/warmpool/warmpool/proofs"
 )
 
 const (
-	// maxConnections leaves some of the channel's streams for queries.
-	maxConnections = 200
 	// greetingTimeout bounds the wait for a ClientHello or a request's header.
 	greetingTimeout = time.Minute
 	// idleTimeout is above the time that slow APIs think before their first byte.
@@ -87,8 +86,8 @@ func (g *Grant) handle(request wire.Egress, stream *wire.Stream) {
 func (g *Grant) admit(f *flow) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if len(g.flows) >= maxConnections {
-		return refuse(ReasonLimit, "the lease has %d connections open", maxConnections)
+	if len(g.flows) >= account.EgressConnections {
+		return refuse(ReasonLimit, "the lease has %d connections open", account.EgressConnections)
 	}
 	if !f.memory.take(flowCost) {
 		return errMemory

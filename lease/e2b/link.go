@@ -17,6 +17,7 @@ import (
 	lru "github.com/hashicorp/golang-lru/v2"
 	"golang.org/x/time/rate"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/service"
 	"github.com/warmpool/warmpool/pool/guest"
@@ -99,8 +100,6 @@ func (l link) signer(tokens []service.Token) (*service.Token, error) {
 }
 
 const (
-	// wrongHashes is how many hashes a second a node spends on searches that find nothing.
-	wrongHashes = 2_000_000
 	// searchWait is how long a link waits for its turn.
 	searchWait = 5 * time.Second
 )
@@ -116,7 +115,7 @@ type searches struct {
 func newSearches() searches {
 	const remembered = 1024
 	addresses, _ := lru.New[string, chan struct{}](remembered)
-	return searches{make(chan struct{}, 1), addresses, rate.NewLimiter(wrongHashes, wrongHashes/10)}
+	return searches{make(chan struct{}, 1), addresses, rate.NewLimiter(account.WrongLinkHashes, account.WrongLinkHashes/10)}
 }
 
 func (s searches) run(ctx context.Context, remote string, l link, tokens []service.Token) (*service.Token, error) {

@@ -10,6 +10,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/service/work"
 	"github.com/warmpool/warmpool/pool/guest/wire"
@@ -149,12 +150,12 @@ func (s *sandbox) createWatcher(ctx context.Context, request *fileRequest) (*wat
 	id := rand.Text()
 	s.withWatchers(func(all map[string]*watcher) {
 		// One whose watch has ended counts too, until it is removed.
-		if len(all) < work.MaxWatches {
+		if len(all) < account.Watches {
 			all[id] = w
 			return
 		}
 		w.stop()
-		err = api.Errorf(api.ReasonLeaseBusy, "the sandbox already has %d watchers; stop one", work.MaxWatches)
+		err = api.Errorf(api.ReasonLeaseBusy, "the sandbox already has %d watchers; stop one", account.Watches)
 	})
 	return &watchResponse{WatcherID: id}, err
 }

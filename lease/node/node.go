@@ -12,6 +12,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -162,7 +163,8 @@ func (n *Node) assemble(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	n.gate, parts.HostMemory = account.NewGate(descriptors), c.Host.Memory
+	parts.Pace, parts.HostMemory = account.NewPace(runtime.GOMAXPROCS(0)), c.Host.Memory
+	n.gate = account.NewGate(descriptors, parts.Pace)
 	if err := n.openPool(); err != nil {
 		return err
 	}

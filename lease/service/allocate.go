@@ -36,6 +36,7 @@ func (a *acquisition) allocate(ctx context.Context) (_ *api.Lease, err error) {
 	if err != nil {
 		return nil, err
 	}
+	a.config.Pace.Acquiring(a.who.tenant)
 	options := []trace.SpanStartOption{trace.WithNewRoot(), trace.WithAttributes(
 		attribute.String("warmpool.template", a.template), attribute.String("warmpool.tenant", a.who.tenant))}
 	if link := trace.LinkFromContext(ctx); link.SpanContext.IsValid() {

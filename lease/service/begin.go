@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"go.opentelemetry.io/otel/codes"
+
+	"github.com/warmpool/warmpool/pool/driver"
 )
 
 // turnLimit is how long a guest that does not wake, or a client that does not read, holds up another's waking.
@@ -80,6 +82,7 @@ func (l *Live) begin() {
 	ctx, cancel := context.WithTimeout(ctx, guestHang)
 	defer cancel()
 	defer context.AfterFunc(l.service.patience, cancel)()
+	defer l.yield(true)
 	// Repeated after a restart, which may have come before the first.
 	err := l.instance.Begin(ctx, slices.Concat(l.env, l.grant.Env()))
 	if err == nil {
@@ -96,5 +99,16 @@ func (l *Live) begin() {
 		span.SetStatus(codes.Error, "the guest did not begin")
 		l.service.log.WarnContext(ctx, "guest did not begin", "lease", l.id, "error", err)
 		l.endForFault("the guest did not get ready for the lease")
+	}
+}
+
+// yield keeps a tenant's code from starving the resets that other tenants wait for.
+func (l *Live) yield(yield bool) {
+	machine, ok := l.instance.Machine.(driver.Yielder)
+	if !ok {
+		return
+	}
+	if err := machine.Yield(yield); err != nil && l.instance.Alive() {
+		l.service.log.WarnContext(l.traced, "share of the CPU not changed", "lease", l.id, "error", err)
 	}
 }

@@ -59,6 +59,7 @@ func (l *Live) run() {
 	}
 	l.freeQuota()
 	l.awaitTemplate()
+	l.yield(false)
 
 	draft := receiptOf(l.current().Lease)
 	draft.Revoked, draft.Traffic, draft.Adopted = revokedAt.UTC(), trafficOf(l.grant), l.adopted

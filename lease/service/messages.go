@@ -27,7 +27,12 @@ func (countedMessages) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
 			return nil, err
 		}
 		message, _ := response.Any().(proto.Message)
-		return response, account.ReserveReply(ctx, messageFactor*proto.Size(message))
+		size := proto.Size(message)
+		if err := account.ReserveReply(ctx, messageFactor*size); err != nil {
+			return nil, err
+		}
+		account.Encoding(ctx, size)
+		return response, nil
 	}
 }
 

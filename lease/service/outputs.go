@@ -182,7 +182,7 @@ func (l *Live) collectRound(ctx context.Context) (settled bool) {
 func (l *Live) collect(ctx context.Context, path, name string, maxBytes int64) (outputs.Object, error) {
 	s, before := l.service, l.room.collected.Load()
 	var unasked error
-	object, err := outputs.Collect(ctx, l.instance.Guest, path, s.config.Outputs, name, maxBytes, func(bytes int64) error {
+	object, err := outputs.Collect(ctx, l.instance.Guest, path, pacedStore{s.config.Outputs, l}, name, maxBytes, func(bytes int64) error {
 		err := l.reserveOutput(ctx, bytes)
 		if refusal, ok := errors.AsType[*connect.Error](err); ok {
 			return refusal.Unwrap()
@@ -202,6 +202,16 @@ func (l *Live) collect(ctx context.Context, path, name string, maxBytes int64) (
 		l.countOutput(before - l.room.collected.Load())
 	}
 	return object, err
+}
+
+// pacedStore counts every byte of an output against its tenant's share of the CPU, since holes too are hashed.
+type pacedStore struct {
+	outputs.Store
+	lease *Live
+}
+
+func (p pacedStore) Put(ctx context.Context, name string, content io.Reader, size int64, reserve func(int64) error) error {
+	return p.Store.Put(ctx, name, p.lease.service.config.Pace.Reader(ctx, p.lease.Tenant(), content), size, reserve)
 }
 
 func (s *Service) openOutput(ctx context.Context, id string, output *api.Output) (io.ReadSeekCloser, error) {

@@ -55,6 +55,7 @@ type Config struct {
 	Reload func(context.Context) ([]string, error)
 	// Disk is the state folder's filesystem, and OutputsDisk that of Outputs: the same, another, or nil for a bucket.
 	Disk, OutputsDisk *account.Disk
+	Pace              *account.Pace
 	// HostMemory is what all instances may use together.
 	HostMemory int64
 	// MinRetention is the least that a request can shorten a record's retention to.

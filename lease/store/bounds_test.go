@@ -11,6 +11,7 @@ import (
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/store"
 	"github.com/warmpool/warmpool/lease/store/redistest"
@@ -39,7 +40,7 @@ func noError(tb testing.TB, err error) {
 
 func aFloodOfEventsPushesOutOnlyItsOwnKind(t *testing.T, s store.Store) {
 	ctx := t.Context()
-	store.SetBounds(s, 100, 5, store.MaxUsageRows)
+	store.SetBounds(s, 100, 5, account.UsageRows)
 	times(90, func(i int) { noError(t, s.Audit(ctx, eventOf(active(i, "a")))) })
 	for i := range int64(9) {
 		check(t, s.PutTenant(ctx, store.Tenant{Name: "b", Version: 2 + i}, &api.AuditEvent{Time: timestamppb.New(noon), Tenant: "b", Action: "key.rotate"}))
@@ -79,7 +80,7 @@ func totals(usage []*api.Usage) (sums [3]int) {
 }
 
 func usageIsBoundedByTenantAndKeepsItsTotals(t *testing.T, s store.Store) {
-	store.SetBounds(s, store.MaxLeaseEvents, store.MaxTenantEvents, 50)
+	store.SetBounds(s, account.LeaseEvents, account.TenantEvents, 50)
 	bill(t, s, "a", 0, 40, "")
 	bill(t, s, "b", 0, 600, "")
 	bill(t, s, "b", 1, 30, "")
@@ -101,13 +102,13 @@ func aReportOfUsageIsBoundedAndKeepsItsTotals(t *testing.T, s store.Store) {
 	const size = 512 << 10
 	bill(t, s, "a", 0, 20, strings.Repeat("x", size))
 	bill(t, s, "b", 0, 3, "")
-	if got := totals(must(s.Usage(t.Context(), "", "", ""))); got != [3]int{store.MaxUsageBytes/size + 3, 23, 23} {
+	if got := totals(must(s.Usage(t.Context(), "", "", ""))); got != [3]int{account.UsageBytes/size + 3, 23, 23} {
 		t.Errorf("subjects, leases and seconds: %v", got)
 	}
 }
 
 func pagesAreBoundedInBytesAndWorkAndLeaveNoGap(t *testing.T, s store.Store) {
-	const size, count = 1 << 20, store.MaxPageWork>>20 + 2
+	const size, count = 1 << 20, account.PageWork>>20 + 2
 	for i := 1; i <= count; i++ {
 		record := active(i, "a")
 		record.Lease.Contract.Labels = map[string]string{"n": fmt.Sprint(i), "padding": strings.Repeat("x", size)}

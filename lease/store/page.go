@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 )
 
@@ -19,7 +20,7 @@ type page struct {
 // examine takes the next lease in order, which is nil if it is known not to match, and the bytes that were read of it.
 func (p *page) examine(id string, lease *api.Lease, size int) (more bool) {
 	match := lease != nil && p.matches(lease)
-	if p.work >= MaxPageWork || match && (len(p.leases) >= p.Limit || p.bytes >= MaxPageBytes) {
+	if p.work >= account.PageWork || match && (len(p.leases) >= p.Limit || p.bytes >= account.PageBytes) {
 		p.next = p.last
 		return false
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 )
 
@@ -36,7 +37,7 @@ func (r *Redis) Prunable(ctx context.Context, now time.Time, maxBytes int64) (le
 		if lease.GetState() == api.StateEnded {
 			leases, bytes = append(leases, lease), bytes+size
 		}
-		return len(leases) < pruneBatch && bytes < MaxPageBytes
+		return len(leases) < pruneBatch && bytes < account.PageBytes
 	})
 	return leases, err
 }
@@ -102,7 +103,7 @@ func (r *Redis) excess(ctx context.Context, tenants []string, maxBytes int64) ([
 // Prune implements Store.
 func (r *Redis) Prune(ctx context.Context, now time.Time, ids []string) error {
 	if len(ids) == 0 {
-		return r.pruneHistory(ctx, now.Add(-HistoryAge))
+		return r.pruneHistory(ctx, now.Add(-account.HistoryAge))
 	}
 	byTenant := map[string][]string{}
 	err := r.visitLeases(ctx, ids, func(lease *api.Lease, _ int) bool {

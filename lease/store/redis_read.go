@@ -8,6 +8,7 @@ import (
 	"github.com/redis/go-redis/v9"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 )
 
@@ -106,7 +107,7 @@ func (r *Redis) idsBelow(ctx context.Context, tenants []string, index, before st
 	return ids[:count], more, err
 }
 
-// visitLeases reads leases in order, about MaxPageBytes at a time, for as long as visit wants more. It leaves out those that were pruned meanwhile.
+// visitLeases reads leases in order, about account.PageBytes at a time, for as long as visit wants more. It leaves out those that were pruned meanwhile.
 func (r *Redis) visitLeases(ctx context.Context, ids []string, visit func(lease *api.Lease, size int) (more bool)) error {
 	for ids := range slices.Chunk(ids, scanBatch) {
 		sizes, err := gather(ctx, r, ids, func(p redis.Pipeliner, id string) *redis.IntCmd { return p.HStrLen(ctx, leaseKey(id), "lease") })
@@ -114,7 +115,7 @@ func (r *Redis) visitLeases(ctx context.Context, ids []string, visit func(lease 
 			return err
 		}
 		for start, end := 0, 0; start < len(ids); start = end {
-			for bytes := int64(0); end < len(ids) && bytes < MaxPageBytes; end++ {
+			for bytes := int64(0); end < len(ids) && bytes < account.PageBytes; end++ {
 				bytes += sizes[end].Val()
 			}
 			bodies, err := gather(ctx, r, ids[start:end], func(p redis.Pipeliner, id string) *redis.StringCmd { return p.HGet(ctx, leaseKey(id), "lease") })

@@ -8,6 +8,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 )
 
@@ -18,7 +19,7 @@ const (
 	historyBatch = 500
 )
 
-// someLeases returns the first leases of a query: up to pruneBatch of them, and about MaxPageBytes.
+// someLeases returns the first leases of a query: up to pruneBatch of them, and about account.PageBytes.
 func (s *SQLite) someLeases(ctx context.Context, query string, args ...any) (leases []*api.Lease, err error) {
 	bytes := 0
 	err = s.scan(ctx, func(rows *sql.Rows) (more bool, err error) {
@@ -28,7 +29,7 @@ func (s *SQLite) someLeases(ctx context.Context, query string, args ...any) (lea
 		}
 		lease := &api.Lease{}
 		leases, bytes = append(leases, lease), bytes+len(body)
-		return len(leases) < pruneBatch && bytes < MaxPageBytes, proto.Unmarshal(body, lease)
+		return len(leases) < pruneBatch && bytes < account.PageBytes, proto.Unmarshal(body, lease)
 	}, query, args...)
 	return leases, err
 }
@@ -62,7 +63,7 @@ func (s *SQLite) Prunable(ctx context.Context, now time.Time, maxBytes int64) ([
 // Prune implements Store.
 func (s *SQLite) Prune(ctx context.Context, now time.Time, ids []string) error {
 	if len(ids) == 0 {
-		return s.pruneHistory(ctx, now.Add(-HistoryAge))
+		return s.pruneHistory(ctx, now.Add(-account.HistoryAge))
 	}
 	return s.writer.write(func() error {
 		for _, id := range ids {

@@ -32,7 +32,7 @@ type Store interface {
 	Get(ctx context.Context, id string) (Record, error)
 	GetByKey(ctx context.Context, tenant, idempotencyKey string) (Record, error)
 	// Page returns leases in falling order of ID, and the filter's Before for those that follow, or "" at
-	// the end. It is bounded by MaxPageBytes and MaxPageWork, so it may be short, or empty, before the end.
+	// the end. It is bounded by account.PageBytes and account.PageWork, so it may be short, or empty, before the end.
 	Page(ctx context.Context, filter Filter) (leases []*api.Lease, next string, err error)
 	// List joins pages up to the filter's Limit, whatever their size. It is for the service's own use.
 	List(ctx context.Context, filter Filter) ([]*api.Lease, error)

@@ -17,6 +17,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/store"
 )
@@ -217,7 +218,7 @@ func recordsAreBoundedByAgeAndBytesAndUsageOutlivesThem(t *testing.T, s store.St
 	if usage := must(s.Usage(t.Context(), "", "2027-01-03", "")); len(usage) != 0 {
 		t.Errorf("the next day's usage: %v", usage)
 	}
-	prune(t, s, noon.Add(store.HistoryAge+48*time.Hour), 1)
+	prune(t, s, noon.Add(account.HistoryAge+48*time.Hour), 1)
 	events, _, _ := s.Events(t.Context(), "", 0, 10)
 	if usage := must(s.Usage(t.Context(), "", "", "")); len(usage)+len(events) != 0 {
 		t.Errorf("past their age: %v and %v", usage, events)

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 )
 
@@ -33,7 +34,7 @@ func (u *usageSums) add(tenant, subject, template string, leases, microseconds i
 	sum, known := u.sums[key]
 	switch {
 	case known:
-	case u.bytes[tenant] < MaxUsageBytes:
+	case u.bytes[tenant] < account.UsageBytes:
 		u.bytes[tenant] += usageOverhead + len(subject) + len(template)
 	default:
 		key[1] = OtherSubjects

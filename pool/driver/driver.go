@@ -138,6 +138,11 @@ type OOMCounter interface {
 	OOMKills() (int, error)
 }
 
+// Yielder is a Machine that can give way on a busy CPU, to the service and to machines that are being made ready.
+type Yielder interface {
+	Yield(yield bool) error
+}
+
 // Talker is a Machine that keeps the end of its console and error output, to explain a failed start.
 type Talker interface {
 	LastWords() string

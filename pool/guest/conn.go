@@ -21,8 +21,8 @@ import (
 const (
 	egressPerSecond = 2000
 	egressBurst     = 2000
-	// maxHandlers is above the streams that can be open, since a handler may outlast a stream that the guest closed.
-	maxHandlers = 4 * wire.MaxStreams
+	// MaxHandlers is above the streams that can be open, since a handler may outlast a stream that the guest closed.
+	MaxHandlers = 4 * wire.MaxStreams
 )
 
 // Conn is a session with one agent. It is safe for concurrent use.
@@ -61,7 +61,7 @@ func Connect(ctx context.Context, channel io.ReadWriteCloser, options Options) (
 	}
 	c := &Conn{
 		session: session, served: make(chan struct{}), oomKills: options.OOMKills,
-		limiter: rate.NewLimiter(egressPerSecond, egressBurst), handling: make(chan struct{}, maxHandlers),
+		limiter: rate.NewLimiter(egressPerSecond, egressBurst), handling: make(chan struct{}, MaxHandlers),
 	}
 	go func() {
 		defer close(c.served)

@@ -7,13 +7,11 @@ import (
 	"io/fs"
 	"time"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/pool/guest"
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
-
-// MaxWatches bounds the folders that one lease watches, each of which costs its agent a thread.
-const MaxWatches = 16
 
 // Files acts on a lease's files with one user's rights. A relative path starts
 // at the template's working directory.
@@ -79,8 +77,8 @@ func (f Files) Home(ctx context.Context) (home string, err error) {
 // Watch gives visit a folder's changes, as guest.Files.Watch does.
 func (f Files) Watch(ctx context.Context, path string, recursive bool, visit func(wire.Change) error) error {
 	defer f.space.watches.Add(-1)
-	if f.space.watches.Add(1) > MaxWatches {
-		return api.Errorf(api.ReasonLeaseBusy, "the lease already watches %d folders; stop one", MaxWatches)
+	if f.space.watches.Add(1) > account.Watches {
+		return api.Errorf(api.ReasonLeaseBusy, "the lease already watches %d folders; stop one", account.Watches)
 	}
 	return f.do(ctx, func(ctx context.Context) error { return f.guest.Watch(ctx, path, recursive, visit) }, path)
 }

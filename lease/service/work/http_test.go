@@ -22,6 +22,7 @@ import (
 	"connectrpc.com/connect"
 
 	"github.com/warmpool/warmpool/lease"
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/node"
 	"github.com/warmpool/warmpool/lease/service/servicetest"
@@ -179,7 +180,7 @@ func TestATimeoutIsReportedThoughNobodyReadsTheOutput(t *testing.T) {
 
 func TestALeaseRunsOnlySoManyCommandsAtOnce(t *testing.T) {
 	var running []*lease.Process
-	for range work.MaxRunning {
+	for range account.Commands {
 		running = append(running, must(shared.Start(t.Context(), lease.Command{Args: []string{"sleep", "600"}})))
 	}
 	if _, err := shared.Run(t.Context(), "true"); !errors.Is(err, lease.ErrBusy) {

@@ -7,15 +7,12 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
 const (
-	// TenantMemory is for the commands, streams, transfers, watches and replies of all a tenant's leases.
-	TenantMemory = 64 << 20
-	// LeaseMemory is each lease's own beside that, so that small work goes on while the tenant's is spent.
-	LeaseMemory = 512 << 10
 	// roomWait is how long work waits for memory. Work that waits may hold some, so it must not wait for ever.
 	roomWait = 5 * time.Second
 )
@@ -37,21 +34,21 @@ const (
 // tenant is what all the leases of one tenant share.
 type tenant struct {
 	memory *semaphore.Weighted
-	// ended counts the ended commands that leases remember beyond ownEnded.
+	// ended counts the ended commands that leases remember beyond account.LeaseEndedCommands.
 	ended  *semaphore.Weighted
 	replay replay
 	frames wire.Budget
 }
 
 func newTenant() *tenant {
-	return &tenant{memory: semaphore.NewWeighted(TenantMemory), ended: semaphore.NewWeighted(MaxEnded)}
+	return &tenant{memory: semaphore.NewWeighted(account.WorkMemory), ended: semaphore.NewWeighted(account.EndedCommands)}
 }
 
 // allowance is the memory that one lease may draw on.
 type allowance struct{ own, tenant *semaphore.Weighted }
 
 func (t *tenant) newAllowance() allowance {
-	return allowance{semaphore.NewWeighted(LeaseMemory), t.memory}
+	return allowance{semaphore.NewWeighted(account.LeaseWorkMemory), t.memory}
 }
 
 // Charge is memory that one piece of work holds, counted against its lease's tenant. It is safe for concurrent use.
@@ -88,8 +85,8 @@ func (c *Charge) Add(ctx context.Context, size int) error {
 	c.mu.Lock()
 	total := c.tenant + size
 	c.mu.Unlock()
-	if total > TenantMemory {
-		return api.Errorf(api.ReasonTooLarge, "this call needs more than a tenant's %d MiB of the service's memory: ask for less at once", TenantMemory>>20)
+	if total > account.WorkMemory {
+		return api.Errorf(api.ReasonTooLarge, "this call needs more than a tenant's %d MiB of the service's memory: ask for less at once", account.WorkMemory>>20)
 	}
 	wait, cancel := context.WithTimeout(ctx, roomWait)
 	defer cancel()
@@ -116,7 +113,7 @@ func (c *Charge) Take(size int) error {
 
 func errTenantBusy() error {
 	return api.Retryf(api.ReasonLeaseBusy, time.Second,
-		"the tenant's commands, transfers and unread replies hold its %d MiB of the service's memory; end or read some", TenantMemory>>20)
+		"the tenant's commands, transfers and unread replies hold its %d MiB of the service's memory; end or read some", account.WorkMemory>>20)
 }
 
 func (c *Charge) record(own, tenant int) {

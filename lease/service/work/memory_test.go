@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"pgregory.net/rapid"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 )
 
@@ -17,22 +18,22 @@ func TestATenantAtItsBoundWaitsAndIsThenRefused(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		owner := newTenant()
 		greedy, other := &Charge{from: owner.newAllowance()}, &Charge{from: owner.newAllowance()}
-		if err := greedy.Add(t.Context(), TenantMemory+1); api.ReasonOf(err) != api.ReasonTooLarge {
+		if err := greedy.Add(t.Context(), account.WorkMemory+1); api.ReasonOf(err) != api.ReasonTooLarge {
 			t.Errorf("what can never fit gave %v", err)
 		}
-		if !greedy.Try(TenantMemory) || !other.Try(LeaseMemory) {
+		if !greedy.Try(account.WorkMemory) || !other.Try(account.LeaseWorkMemory) {
 			t.Fatal("a lease lost its own memory to another")
 		}
 		if err := other.Add(t.Context(), 1); api.ReasonOf(err) != api.ReasonLeaseBusy {
 			t.Errorf("one byte more gave %v", err)
 		}
 		time.AfterFunc(roomWait/2, greedy.Close)
-		if err := other.Add(t.Context(), TenantMemory); err != nil {
+		if err := other.Add(t.Context(), account.WorkMemory); err != nil {
 			t.Errorf("room that came free gave %v", err)
 		}
 		other.Close()
-		other.Try(TenantMemory)
-		if !owner.memory.TryAcquire(TenantMemory) {
+		other.Try(account.WorkMemory)
+		if !owner.memory.TryAcquire(account.WorkMemory) {
 			t.Error("a closed charge holds memory")
 		}
 	})

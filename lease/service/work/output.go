@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sort"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
@@ -124,7 +125,7 @@ func (o *output) write(ctx context.Context, p []byte, stderr bool) error {
 	for len(p) > 0 {
 		p = p[o.add(p, stderr):]
 	}
-	for o.cost > MaxReplay && o.dropOldest() {
+	for o.cost > account.CommandOutput && o.dropOldest() {
 		continue
 	}
 	o.store.trim()

@@ -9,6 +9,7 @@ import (
 
 	"pgregory.net/rapid"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
@@ -101,8 +102,8 @@ func TestRetainedOutputStaysWithinTheTenantsLimit(t *testing.T) {
 	var ended []*Process
 	for range 4 {
 		p := processIn(s, false)
-		fill(t, p, MaxReplay+1<<20)
-		if start, end, _ := p.State(); end-start > MaxReplay || end-start < MaxReplay-2*wire.ChunkSize {
+		fill(t, p, account.CommandOutput+1<<20)
+		if start, end, _ := p.State(); end-start > account.CommandOutput || end-start < account.CommandOutput-2*wire.ChunkSize {
 			t.Errorf("%d bytes are retained", end-start)
 		}
 		p.output.finish(&Exit{})
@@ -119,14 +120,14 @@ func TestRetainedOutputStaysWithinTheTenantsLimit(t *testing.T) {
 	stores := []*store{s, modest.output.store}
 	for range 6 {
 		stores = append(stores, newStore(owner))
-		fill(t, processIn(stores[len(stores)-1], false), MaxReplay)
+		fill(t, processIn(stores[len(stores)-1], false), account.CommandOutput)
 	}
 	kept := 0
 	for _, s := range stores {
-		kept += s.kept - LeaseReplay
+		kept += s.kept - account.LeaseOutputMemory
 	}
 	quietStart, _, _ := quiet.State()
-	if start, _, _ := modest.State(); kept > TenantReplay || quietStart != 0 || start != 0 {
+	if start, _, _ := modest.State(); kept > account.OutputMemory || quietStart != 0 || start != 0 {
 		t.Errorf("the tenant keeps %d bytes; a quiet command lost %d, and a modest lease %d", kept, quietStart, start)
 	}
 	for _, s := range stores {
@@ -142,13 +143,13 @@ func TestUnreadOutputPausesItsCommandsAndNoOther(t *testing.T) {
 		owner, frame := newTenant(), make([]byte, 32<<10)
 		s := newStore(owner)
 		var held []*Process
-		for range 4 * TenantReplay / readAhead {
+		for range 4 * account.OutputMemory / readAhead {
 			p := processIn(s, true)
 			for held = append(held, p); offer(p, frame, false); {
 				continue
 			}
 		}
-		if s.kept > TenantReplay+LeaseReplay+len(held)*(len(frame)+2*blockOverhead) {
+		if s.kept > account.OutputMemory+account.LeaseOutputMemory+len(held)*(len(frame)+2*blockOverhead) {
 			t.Errorf("%d MiB wait to be read", s.kept>>20)
 		}
 
@@ -193,7 +194,7 @@ func TestAReplacedReadersBytesAreNotReused(t *testing.T) {
 	chunk, _ := stalled.Next(t.Context(), 0)
 	newer, _ := p.Follow(context.Background(), nil, "r")
 	newer.Close()
-	fill(t, p, 2*MaxReplay)
+	fill(t, p, 2*account.CommandOutput)
 	if !bytes.Equal(chunk.Data, mine) {
 		t.Error("a chunk changed while it was being sent")
 	}

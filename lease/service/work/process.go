@@ -16,18 +16,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/pool/guest"
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
 
 const (
-	// MaxRunning bounds a lease's commands at once. It leaves half the channel's streams to files and ports.
-	MaxRunning = wire.MaxStreams / 2
-	// MaxEnded is how many ended commands a lease remembers, and so how long a repeated ID starts nothing.
-	// Beyond ownEnded, all the leases of a tenant share that many.
-	MaxEnded = 4096
-	ownEnded = wire.MaxRemembered
 	// keptArgs is how many bytes of its arguments an ended command keeps.
 	keptArgs = 1 << 10
 )
@@ -131,8 +126,8 @@ func (s *Space) reserve(spec Spec) (p *Process, fresh bool, err error) {
 		}
 		return p, false, nil
 	}
-	if len(s.processes)-len(s.ended) == MaxRunning {
-		return nil, false, api.Errorf(api.ReasonLeaseBusy, "the lease already runs %d commands; wait for one or kill it", MaxRunning)
+	if len(s.processes)-len(s.ended) == account.Commands {
+		return nil, false, api.Errorf(api.ReasonLeaseBusy, "the lease already runs %d commands; wait for one or kill it", account.Commands)
 	}
 	s.started++
 	p = &Process{
@@ -236,8 +231,8 @@ func (s *Space) retire(p *Process, exit *Exit) {
 	defer s.mu.Unlock()
 	p.spec.Argv, p.spec.Env, p.spec.Dir = clip(p.spec.Argv), nil, ""
 	switch s.ended = append(s.ended, p); {
-	case len(s.ended) <= ownEnded:
-	case len(s.ended) <= MaxEnded && s.lease.Context().Err() == nil && s.tenant.ended.TryAcquire(1):
+	case len(s.ended) <= account.LeaseEndedCommands:
+	case len(s.ended) <= account.EndedCommands && s.lease.Context().Err() == nil && s.tenant.ended.TryAcquire(1):
 		s.borrowed++
 	default:
 		s.ended[0].output.forget()

@@ -5,12 +5,11 @@ import (
 	"slices"
 	"time"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 )
 
 const (
-	// MaxReaders bounds the streams of output that one lease has open.
-	MaxReaders = 256
 	// smallChunk is what a Reader can always be given, and readerCost covers it with its encoding.
 	smallChunk = 8 << 10
 	readerCost = 32 << 10
@@ -76,8 +75,8 @@ func (p *Process) Follow(ctx context.Context, offset *uint64, name string) (_ *R
 		wake(&o.writable)
 		return r, nil
 	}
-	if o.store.readers == MaxReaders {
-		return nil, api.Errorf(api.ReasonLeaseBusy, "the lease already has %d streams of output open", MaxReaders)
+	if o.store.readers == account.Readers {
+		return nil, api.Errorf(api.ReasonLeaseBusy, "the lease already has %d streams of output open", account.Readers)
 	}
 	o.store.readers++
 	o.readers = append(o.readers, r)

@@ -3,16 +3,8 @@ package work
 import (
 	"slices"
 	"sync"
-)
 
-// Limits on the output that the host keeps, in bytes of memory.
-const (
-	// MaxReplay is per command. It exceeds what two sockets can have in flight when a connection drops.
-	MaxReplay = 16 << 20
-	// TenantReplay is for all of a tenant's leases, of which the one that keeps the most gives way first.
-	TenantReplay = 32 << 20
-	// LeaseReplay is each lease's own beside that.
-	LeaseReplay = 256 << 10
+	"github.com/warmpool/warmpool/lease/account"
 )
 
 // replay is the retained output of one tenant. Its lock guards every store, output and Reader.
@@ -47,7 +39,7 @@ func (s *store) open(hold bool) *output {
 }
 
 func (s *store) charge(cost int) {
-	before, after := max(0, s.kept-LeaseReplay), max(0, s.kept+cost-LeaseReplay)
+	before, after := max(0, s.kept-account.LeaseOutputMemory), max(0, s.kept+cost-account.LeaseOutputMemory)
 	s.kept += cost
 	s.cost += after - before
 	switch {
@@ -62,7 +54,9 @@ func (s *store) charge(cost int) {
 }
 
 // crowded reports whether what readers have yet to take fills the tenant's limit.
-func (s *store) crowded() bool { return s.cost > TenantReplay && s.kept > LeaseReplay }
+func (s *store) crowded() bool {
+	return s.cost > account.OutputMemory && s.kept > account.LeaseOutputMemory
+}
 
 // expendable is the output that gives way next, or nil: the oldest that has
 // ended while those keep the most, and otherwise the largest that runs.
@@ -87,7 +81,7 @@ func (s *store) trim() {
 	for s.closed && s.expendable() != nil {
 		s.expendable().dropOldest()
 	}
-	for s.cost > TenantReplay {
+	for s.cost > account.OutputMemory {
 		var next *output
 		for other := range s.over {
 			if next != nil && other.kept <= next.store.kept {

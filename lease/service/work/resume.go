@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/service"
 	"github.com/warmpool/warmpool/pool/guest/wire"
 )
@@ -101,7 +102,7 @@ func (s *Space) resume(number int) {
 func (s *Space) enrol(p *Process) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.processes[p.ID] != nil || len(s.processes)-len(s.ended) == MaxRunning {
+	if s.processes[p.ID] != nil || len(s.processes)-len(s.ended) == account.Commands {
 		return false
 	}
 	s.started++

@@ -80,3 +80,15 @@ func (g *Group) OOMKills() (int, error) {
 	kills, err := counters(g.Memory, name, "oom_kill")
 	return int(kills), err
 }
+
+// Yield lets the group have an eighth of another's share of a busy CPU, or the usual share again.
+func (g *Group) Yield(yield bool) error {
+	file, weight := "cpu.shares", 1024
+	if g.V2 {
+		file, weight = "cpu.weight", 100
+	}
+	if yield {
+		weight /= 8
+	}
+	return write(g.CPU, file, strconv.Itoa(weight))
+}

@@ -105,8 +105,8 @@ func (s *Stream) deliver(f Frame, final bool) error {
 			s.abortLocked(ErrBacklog)
 			return nil
 		}
-		if s.hold(f.memory()); s.session.side == hostSide && s.session.held > maxHeld {
-			return fmt.Errorf("%w: more than %d MiB wait to be read", ErrProtocol, maxHeld>>20)
+		if s.hold(f.memory()); s.session.side == hostSide && s.session.held > MaxHeld {
+			return fmt.Errorf("%w: more than %d MiB wait to be read", ErrProtocol, MaxHeld>>20)
 		}
 		if s.queue = append(s.queue, f); f.Tag == TagData {
 			s.arrived += int64(len(f.Payload))

@@ -40,8 +40,8 @@ const (
 	sharedWindow = 16 << 20
 	// minGrant is the least credit that is worth a frame.
 	minGrant = firstWindow * 3 / 4
-	// maxHeld bounds the host's memory under one guest's frames. The windows keep an honest guest well below it.
-	maxHeld = 64 << 20
+	// MaxHeld bounds the host's memory under one guest's frames. The windows keep an honest guest well below it.
+	MaxHeld = 64 << 20
 	// frameCost is charged against the window beside the payload, which bounds tiny frames too.
 	frameCost = 64
 )

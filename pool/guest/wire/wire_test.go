@@ -256,7 +256,7 @@ func TestAGuestCannotPinMoreThanItsShareOfMemoryInStreamsThatItHasClosed(t *test
 	}
 	conn, held := deaf{io.MultiReader(frames...)}, 0
 	err := newSession(conn, bufio.NewReader(conn), hostSide).Serve(func(s *Stream) { held += len(s.queue[0].Payload) })
-	if !errors.Is(err, ErrProtocol) || held > maxHeld {
+	if !errors.Is(err, ErrProtocol) || held > MaxHeld {
 		t.Errorf("%v, with %d MiB held", err, held>>20)
 	}
 }
@@ -283,7 +283,7 @@ func TestEveryStreamCanStallAtOnceWithinTheSessionsMemory(t *testing.T) {
 			streams = append(streams, stream)
 		}
 		synctest.Wait()
-		if host.held > maxHeld*3/4 {
+		if host.held > MaxHeld*3/4 {
 			t.Errorf("%d MiB are held", host.held>>20)
 		}
 		for i, stream := range streams {

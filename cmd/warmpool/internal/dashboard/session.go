@@ -10,6 +10,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 )
 
@@ -17,8 +18,6 @@ const (
 	passLifetime   = 12 * time.Hour
 	ticketLifetime = 5 * time.Minute
 	ticketPrefix   = "wpt_"
-	// maxTickets is counted for each tenant, so that none can lock another out.
-	maxTickets = 100
 )
 
 // A ticket stands in a link, which terminals and histories keep. So it is exchanged for its pass once, and soon.
@@ -42,7 +41,7 @@ func (t *tickets) issue(tenant, pass string, now time.Time) (string, error) {
 			held++
 		}
 	}
-	if held >= maxTickets {
+	if held >= account.SignInLinks {
 		return "", api.Retryf(api.ReasonRateLimited, ticketLifetime, "%d links are still unused: open one, or wait five minutes", held)
 	}
 	if t.unused == nil {

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/node"
 )
@@ -82,7 +83,7 @@ func TestTicketsExpireAndOneTenantCannotUseUpAnothers(t *testing.T) {
 	if _, err := all.redeem(late, now.Add(ticketLifetime)); err == nil {
 		t.Error("an expired ticket was taken")
 	}
-	for range maxTickets {
+	for range account.SignInLinks {
 		must(all.issue("a", "pass", now))
 	}
 	if _, err := all.issue("a", "pass", now); api.ReasonOf(err) != api.ReasonRateLimited {

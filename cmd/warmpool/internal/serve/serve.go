@@ -81,6 +81,7 @@ func (s *Server) start(ctx context.Context, h *host.Host, options Options) error
 	if err := forbidCoreDumps(); err != nil {
 		return fmt.Errorf("turn core dumps off: %w", err)
 	}
+	boundGarbage()
 	signals := telemetry.New(ctx, options.Console, options.Version)
 	s.Logger, s.undo = signals.Logger, append(s.undo, func() error { signals.Close(); return nil })
 	settings, err := Resolve(ctx, h)
