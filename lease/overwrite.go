@@ -55,7 +55,7 @@ func (u *unpacker) overwrite(dir *os.Root, name string, old fs.FileInfo, header 
 		return err
 	}
 	defer func() { _ = d.Close() }()
-	unlike := error(fs.ErrPermission)
+	unlike := fs.ErrPermission
 	if d.name != "" {
 		defer func() { _ = dir.Remove(d.name) }()
 		unlike = imitate(d.File, filepath.Join(dir.Name(), name), old)

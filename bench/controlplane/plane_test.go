@@ -13,6 +13,7 @@ import (
 	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"runtime"
 	"sync"
 	"testing"
 
@@ -21,6 +22,7 @@ import (
 	"go.opentelemetry.io/otel/trace/noop"
 
 	"github.com/warmpool/warmpool/lease"
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/broker"
 	"github.com/warmpool/warmpool/lease/cluster"
@@ -104,7 +106,8 @@ func start(b *testing.B, kind string, live, spare int) *plane {
 	close(tried)
 	templates := map[string]*service.Template{api.DefaultTemplate: {Tried: tried}}
 	config := service.Config{
-		Broker: must(broker.New(broker.Config{StateDir: dir, Registerer: metrics})), Estate: nothing{}, DiskFull: func() bool { return false },
+		Broker: must(broker.New(broker.Config{StateDir: dir, Registerer: metrics})), Estate: nothing{},
+		Disk: account.NewDisk(func() int64 { return 1 << 60 }, 0), Pace: account.NewPace(runtime.GOMAXPROCS(0)),
 		Templates: func() map[string]*service.Template { return templates }, MaxRecordBytes: 1 << 30,
 		Clock: clockwork.NewRealClock(), Logger: log, Tracer: noop.Tracer{}, Registerer: metrics,
 	}

@@ -43,7 +43,7 @@ func (h *hoarder) call(s sandbox, route, kind string, body io.Reader) {
 	if strings.HasPrefix(kind, "multipart/") {
 		request.Header.Set("Content-Encoding", "gzip")
 	}
-	if response, err := h.transport.RoundTrip(request); err == nil { //nolint:bodyclose // It is closed with the context.
+	if response, err := h.transport.RoundTrip(request); err == nil { // It is closed with the context.
 		context.AfterFunc(h.ctx, func() { _ = response.Body.Close() })
 	}
 }

@@ -141,7 +141,7 @@ func (f *form) readBody(p []byte) (int, error) {
 func (f *form) content(part *multipart.Part) io.Reader {
 	return readerFunc(func(p []byte) (int, error) {
 		n, err := part.Read(p)
-		if err == io.EOF && f.next == part { // Only the bare value is the file's end.
+		if err == io.EOF && f.next == part { //nolint:errorlint // Only the bare value is the file's end.
 			if refusal := f.advance(); refusal != nil {
 				return n, refusal
 			}

@@ -77,7 +77,7 @@ type reserving struct {
 func (r *reserving) Read(p []byte) (int, error) {
 	if r.left == 0 {
 		ahead, err := r.content.Peek(step + 1)
-		if err != nil && err != io.EOF { //nolint:errorlint // Only the bare value is a clean end.
+		if err != nil && err != io.EOF { // Only the bare value is a clean end.
 			// Wrapped, since the client takes a bare io.ErrUnexpectedEOF for the last part.
 			return 0, fmt.Errorf("read the output: %w", err)
 		} else if len(ahead) == 0 {

@@ -96,7 +96,7 @@ func copySparse(file *os.File, content io.Reader, reserve func(int64) error) err
 	out, buffered := sparseFile{file: file, reserve: reserve}, bufio.NewReaderSize(content, step)
 	for synced := int64(0); ; {
 		data, err := buffered.Peek(step)
-		last := err == io.EOF //nolint:errorlint // Only the bare value is a clean end.
+		last := err == io.EOF // Only the bare value is a clean end.
 		if err != nil && !last {
 			return err
 		}

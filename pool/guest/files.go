@@ -285,7 +285,7 @@ func inChunks(content io.Reader, visit func([]byte) error) error {
 	defer wire.ReturnChunk(chunk)
 	for filled := 0; ; {
 		n, err := content.Read(chunk[filled:])
-		last := err == io.EOF //nolint:errorlint // Only the bare value is a clean end.
+		last := err == io.EOF // Only the bare value is a clean end.
 		if err != nil && !last {
 			return err
 		}

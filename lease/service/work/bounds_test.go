@@ -50,7 +50,7 @@ func TestUnreadRunRepliesStayWithinTheTenantsMemory(t *testing.T) {
 	if t.Logf("the heap grew by %d MiB", grown); grown > 64+32+4 {
 		t.Fatal("that is more than a tenant may hold")
 	}
-	response := must(http.ReadResponse(replies[0], nil))
+	response := must(http.ReadResponse(replies[0], nil)) //nolint:bodyclose // The linter cannot see through must.
 	defer response.Body.Close()
 	if size := must(io.Copy(io.Discard, response.Body)); size < 6*api.MaxRunOutput {
 		t.Errorf("the first reply has %d bytes", size)

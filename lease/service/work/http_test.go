@@ -26,7 +26,6 @@ import (
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/node"
 	"github.com/warmpool/warmpool/lease/service/servicetest"
-	"github.com/warmpool/warmpool/lease/service/work"
 )
 
 // The tests share one service and one lease.

@@ -64,6 +64,21 @@ func TestLimitsAreReadFromTheKernel(t *testing.T) {
 	}
 }
 
+func TestAGroupYieldsAndTakesItsUsualShareBack(t *testing.T) {
+	g, _ := create(t)
+	weight := func() (n int) {
+		must(t, scan(g.CPU, map[bool]string{false: "cpu.shares", true: "cpu.weight"}[g.V2], &n))
+		return n
+	}
+	usual := weight()
+	must(t, g.Yield(true))
+	yielding := weight()
+	must(t, g.Yield(false))
+	if yielding != usual/8 || weight() != usual {
+		t.Errorf("its weight went from %d to %d, and then to %d", usual, yielding, weight())
+	}
+}
+
 func TestAProcessPastTheMemoryCapIsKilledAndCounted(t *testing.T) {
 	g, _ := create(t)
 	if output, err := run(t, g, "exec dd if=/dev/zero of=/dev/null bs=64M count=1"); err == nil {

@@ -37,7 +37,7 @@ var overwriteChecks = []check{
 			g.t.Errorf("writing over a pipe gave %v", err)
 		}
 		g.expect("cd /tmp/over; echo $(stat -c %u:%g:%a:%h other lone too) $(cat other lone too absent) $(ls -AF)",
-			"1234:5:640:2 1234:5:640:1 0:0:700:2 new new new new absent dangling@ linked lone mine other pipe| soft@ too")
+			"1234:5:640:2 1234:5:640:1 0:0:700:2 new new new new absent dangling@ linked lone mine other pipe| soft@ too") //nolint:dupword // Each file holds the word.
 	}},
 	{"WritingOverAFileNeedsTheRightToItAndNotToItsFolder", func(g guest) {
 		g.sh(`mkdir /tmp/shut /tmp/open; echo old >/tmp/shut/file; chmod 666 /tmp/shut/file; chmod 555 /tmp/shut

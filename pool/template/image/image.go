@@ -88,12 +88,12 @@ func resolve(ctx context.Context, ref string, opts Options) (*Image, error) {
 	if err != nil {
 		return nil, err
 	}
-	switch {
-	case ref == "":
+	switch ref {
+	case "":
 		return nil, errors.New("none is named: try " + Busybox)
-	case ref == Busybox:
+	case Busybox:
 		return c.busybox(ctx)
-	case ref == E2BBase:
+	case E2BBase:
 		return c.e2bBase(ctx)
 	}
 	if err := CheckBuiltin(ref); err != nil {
