@@ -76,6 +76,8 @@ bench: guests ## Measure every driver, level and interface beside the peers; ARG
 	go test -exec $(CURDIR)/.make/as-root ./bench/suite -run '^$$' -bench . -benchtime 1x -timeout 0 $(ARGS)
 
 bench-greedy: guests ## Measure one tenant beside another that does its worst; ARGS='-driver qemu-emulated'
+	@.make/install-packages test
+	@.make/install-runsc $(TOOLS)/bin
 	go test -exec $(CURDIR)/.make/as-root ./bench/suite -run '^$$' -bench Greedy -benchtime 1x -timeout 0 -out $(CURDIR)/dist/bench-greedy $(ARGS)
 
 faults: guests ## Run the long fault campaign on three nodes; FAULTS=550 and SEED=1 unless set

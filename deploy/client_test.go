@@ -55,7 +55,11 @@ func TestAnotherModuleBuildsAgainstTheClientAndLinksNoServer(t *testing.T) {
 	// Our own code by package, and others' by module.
 	linked := strings.Fields(goTool("list", "-deps", "-f", `{{with .Module}}{{if .Replace}}{{$.ImportPath}}{{else}}{{.Path}}{{end}}{{end}}`, "."))
 	slices.Sort(linked)
-	want := []string{"caller.test", "connectrpc.com/connect", "github.com/cenkalti/backoff/v4", module + "/lease", module + "/lease/api", "google.golang.org/protobuf"}
+	want := []string{
+		"caller.test", "connectrpc.com/connect", "github.com/cenkalti/backoff/v4", module + "/lease", module + "/lease/api",
+		"golang.org/x/sys", // For holes and extended attributes, on Linux and macOS.
+		"google.golang.org/protobuf",
+	}
 	if linked = slices.Compact(linked); !slices.Equal(linked, want) {
 		t.Errorf("it links %q, want %q", linked, want)
 	}

@@ -71,6 +71,9 @@ func TestAnUpgradeFindsAllThatTheReleaseLeftWhole(t *testing.T) {
 	cache := t.TempDir()
 	must(kernel.Install(t.Context(), templatetest.CacheDir(), os.Stderr))
 	must(0, os.CopyFS(filepath.Join(cache, "kernel"), os.DirFS(filepath.Join(templatetest.CacheDir(), "kernel"))))
+	// The release recorded no digests of it, and this host cannot fetch another.
+	must(0, os.Remove(filepath.Join(cache, "kernel", "manifest.json")))
+	t.Setenv("WARMPOOL_SPARE_KERNEL", filepath.Join(cache, "absent"))
 	upstream := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		fmt.Fprintln(w, "secret:", r.Header.Get("Authorization") == "Bearer the-secret")
 	}))

@@ -46,7 +46,7 @@ func NewGate(descriptors int, pace *Pace) *Gate {
 	}
 }
 
-// call is one request. Only its handler's goroutine uses it, and then end.
+// call is one request. Only its handler's goroutine uses it.
 type call struct {
 	gate *Gate
 	// conn is nil where the gate's Listener did not accept the connection.
@@ -86,8 +86,9 @@ func (g *Gate) Handler(next http.Handler) http.Handler {
 		c.conn, _ = r.Context().Value(connKey{}).(*conn)
 		c.change(func(on *conn) { on.keylessCalls += idleCost + c.headers })
 		c.finishBy(time.Now().Add(KeylessTime))
-		defer c.handled(r.Context())
+		defer c.end()
 		next.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), callKey{}, c)))
+		c.handled()
 	})
 }
 
@@ -118,7 +119,7 @@ func (c *call) finishBy(deadline time.Time) {
 }
 
 // handled bounds what the server does after a handler: it reads the rest of the body, and sends the rest of the reply.
-func (c *call) handled(request context.Context) {
+func (c *call) handled() {
 	if c.tenant != "" {
 		c.finishBy(time.Now().Add(MessageTime))
 	} else if c.conn != nil && c.http2 && !c.conn.shared.Load() {
@@ -126,10 +127,8 @@ func (c *call) handled(request context.Context) {
 		c.gate.pace.spend(c.conn.tenant(), callTime)
 	}
 	if c.http2 {
-		// One connection may hold many such replies, and the context ends only once this one has gone.
-		context.AfterFunc(request, c.end)
-	} else {
-		c.end()
+		// One connection may hold many unread replies, so each is sent while it still counts.
+		_ = http.NewResponseController(c.writer).Flush()
 	}
 }
 

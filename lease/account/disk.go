@@ -25,13 +25,18 @@ type Disk struct {
 	promises map[*Promise]struct{}
 	total    int64
 	byTenant map[string]int64
-	// returned is closed, and replaced, when a promise ends.
+	// waiting counts the leases that wait, by their need.
+	waiting map[Need]int
+	// returned is closed, and replaced, when a promise ends or a lease stops waiting.
 	returned chan struct{}
 }
 
 // NewDisk returns a disk whose promises may add up to budget or, if that is zero, to what is really there.
 func NewDisk(free func() int64, budget int64) *Disk {
-	return &Disk{free: free, budget: budget, promises: map[*Promise]struct{}{}, byTenant: map[string]int64{}, returned: make(chan struct{})}
+	return &Disk{
+		free: free, budget: budget, promises: map[*Promise]struct{}{}, byTenant: map[string]int64{},
+		waiting: map[Need]int{}, returned: make(chan struct{}),
+	}
 }
 
 // Need is the space that one lease may come to write.
@@ -128,11 +133,16 @@ func (d *Disk) holds(bytes int64) bool {
 	return free >= bytes || free+d.written() >= bytes
 }
 
-// Promise keeps space for a lease. While the end of another lease could
-// make room it waits, until ctx ends. Its error is a *NoRoomError.
+// Promise keeps space for a lease. While the end of another lease could make room it waits, until
+// ctx ends. Space goes first to the waiting tenant that has the least. Its error is a *NoRoomError.
 func (d *Disk) Promise(ctx context.Context, need Need) (*Promise, error) {
+	p, returned, err := d.try(need)
+	if err == nil {
+		return p, nil
+	}
+	d.countWaiting(need, 1)
+	defer d.countWaiting(need, -1)
 	for {
-		p, returned, err := d.try(need)
 		if noRoom, _ := errors.AsType[*NoRoomError](err); noRoom == nil || noRoom.Lasting {
 			return p, err
 		}
@@ -142,7 +152,23 @@ func (d *Disk) Promise(ctx context.Context, need Need) (*Promise, error) {
 		case <-ctx.Done():
 			return nil, err
 		}
+		p, returned, err = d.try(need)
 	}
+}
+
+func (d *Disk) countWaiting(need Need, change int) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.waiting[need] += change
+	if d.waiting[need] == 0 {
+		delete(d.waiting, need)
+		d.wake()
+	}
+}
+
+func (d *Disk) wake() {
+	close(d.returned)
+	d.returned = make(chan struct{})
 }
 
 func (d *Disk) try(need Need) (*Promise, <-chan struct{}, error) {
@@ -151,8 +177,17 @@ func (d *Disk) try(need Need) (*Promise, <-chan struct{}, error) {
 	if err := d.check(need); err != nil {
 		return nil, d.returned, err
 	}
+	// Only a need that fits now goes first, so that none can hold the disk idle.
+	for other := range d.waiting {
+		if d.byTenant[other.Tenant] < d.byTenant[need.Tenant] && d.check(other) == nil {
+			return nil, d.returned, &NoRoomError{Needed: need.Bytes, Promised: d.total}
+		}
+	}
 	return d.add(need), nil, nil
 }
+
+// Budgeted reports whether promises may be for space that is not there.
+func (d *Disk) Budgeted() bool { return d.budget > 0 }
 
 // Keep counts a promise that an earlier service made, whatever room there is now.
 func (d *Disk) Keep(need Need) *Promise {
@@ -202,6 +237,5 @@ func (p *Promise) End() {
 	defer d.mu.Unlock()
 	delete(d.promises, p)
 	p.grow(-p.bytes)
-	close(d.returned)
-	d.returned = make(chan struct{})
+	d.wake()
 }

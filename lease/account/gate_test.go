@@ -273,3 +273,42 @@ func TestAMessageOfUnknownLengthIsCutOffAtTheLimit(t *testing.T) {
 		t.Errorf("got %q", reason)
 	}
 }
+
+func TestAnHTTP2ReplyCountsUntilItIsRead(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		gate, server, listener := NewGate(1024, NewPace(1)), NewServer(), make(pipes)
+		server.Handler = gate.Handler(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if Identify(r.Context(), "acme", 0) == nil {
+				fmt.Fprint(w, "more than the window of one byte")
+			}
+		}))
+		go func() { _ = server.Serve(listener) }()
+		defer server.Close()
+		var protocols http.Protocols
+		protocols.SetUnencryptedHTTP2(true)
+		transport := &http.Transport{
+			Protocols: &protocols, HTTP2: &http.HTTP2Config{MaxReceiveBufferPerStream: 1},
+			DialContext: func(context.Context, string, string) (net.Conn, error) {
+				near, far := net.Pipe()
+				listener <- far
+				return near, nil
+			},
+		}
+		defer transport.CloseIdleConnections()
+		calls := func() int {
+			synctest.Wait()
+			gate.mu.Lock()
+			defer gate.mu.Unlock()
+			return gate.tenants["acme"].calls
+		}
+		response, err := (&http.Client{Transport: transport}).Get("http://pool/")
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer response.Body.Close()
+		unread := calls()
+		if _, err := io.Copy(io.Discard, response.Body); err != nil || unread != 1 || calls() != 0 {
+			t.Errorf("%d calls counted before it was read, and %d after: %v", unread, calls(), err)
+		}
+	})
+}

@@ -162,3 +162,23 @@ func TestABudgetOvercommitsAndATenantLeavesAQuarterOfIt(t *testing.T) {
 		t.Error("an output was promised space that is not there")
 	}
 }
+
+func TestFreedSpaceGoesToTheTenantThatHasTheLeast(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		disk, busy := NewDisk(func() int64 { return 1 << 40 }, 2*mib), Need{Tenant: "busy", Bytes: mib}
+		disk.Keep(busy)
+		ending, served := disk.Keep(busy), make(chan string, 100)
+		for _, need := range slices.Insert(slices.Repeat([]Need{busy}, 60), 30, Need{Tenant: "other", Bytes: mib}) {
+			go func() {
+				if _, err := disk.Promise(t.Context(), need); err == nil {
+					served <- need.Tenant
+				}
+			}()
+			synctest.Wait()
+		}
+		ending.End()
+		if first := <-served; first != "other" {
+			t.Errorf("it went to %s", first)
+		}
+	})
+}

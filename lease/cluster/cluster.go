@@ -131,6 +131,12 @@ func Join(ctx context.Context, config Config, host Host) (_ *Cluster, err error)
 	if c.id, joined, err = nodeID(idFile); err != nil {
 		return nil, err
 	}
+	if !joined {
+		// Any receipts here are an earlier pool's.
+		if err := os.RemoveAll(filepath.Join(host.StateDir, journalDir)); err != nil {
+			return nil, err
+		}
+	}
 	c.records, err = store.OpenRedis(ctx, store.RedisConfig{
 		URL: config.Store, Roots: config.Roots, Certificates: config.Certificates,
 		Node: c.id, Outbox: filepath.Join(host.StateDir, outboxDir), Journal: filepath.Join(host.StateDir, journalDir),

@@ -17,6 +17,7 @@ import (
 
 	"connectrpc.com/connect"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/service"
 )
@@ -155,6 +156,10 @@ func done(w http.ResponseWriter, err error) error {
 
 // decode leaves body as it is if the request has none.
 func decode(w http.ResponseWriter, r *http.Request, body any) error {
+	if err := account.ReadMessage(r); err != nil {
+		return err
+	}
+	defer account.Decoded(r.Context())
 	err := decodeStrictly(http.MaxBytesReader(w, r.Body, service.MaxRequestBytes), body)
 	if err != nil && !errors.Is(err, io.EOF) {
 		return invalid("the request must be JSON of up to 1 MiB, with fields that warmpool knows: %.200v", err)

@@ -3,6 +3,7 @@ package e2b
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"fmt"
 	"net/http"
 	"time"
@@ -91,11 +92,11 @@ func (s size) check(template string, has size) error {
 	return nil
 }
 
-func (f front) checkSize(template string, asked size) error {
+func (f front) checkSize(ctx context.Context, template string, asked size) error {
 	if asked == (size{}) {
 		return nil
 	}
-	caps, known := f.svc.CapsOf(template)
+	caps, known := f.svc.CapsOf(ctx, template)
 	if !known {
 		return invalid("this node has no template %.80q, so it cannot promise a cpuCount or memoryMB: leave both out", template)
 	}
@@ -125,7 +126,7 @@ func (f front) create(w http.ResponseWriter, r *http.Request) error {
 		// AutoPauseMemory only qualifies AutoPause. The SDKs send the token whatever
 		// Secure says, and start MCP's gateway themselves, with a command.
 		AutoPauseMemory, Secure bool
-		MCP                     any
+		MCP                     json.RawMessage
 	}{timeout: timeout{defaultTimeout}}
 	if err := decode(w, r, &asked); err != nil {
 		return err
@@ -144,7 +145,7 @@ func (f front) create(w http.ResponseWriter, r *http.Request) error {
 		asked.Network.Internet = asked.Internet
 	}
 	egress, err := asked.Network.policy()
-	if err := cmp.Or(err, f.checkSize(f.template(asked.TemplateID), asked.size)); err != nil {
+	if err := cmp.Or(err, f.checkSize(r.Context(), f.template(asked.TemplateID), asked.size)); err != nil {
 		return err
 	}
 	lease, token, err := f.svc.AcquireWithToken(r.Context(), &api.AcquireRequest{

@@ -157,9 +157,6 @@ func (l *Live) finish(record store.Record, stored bool) {
 	l.record, l.values = record, nil
 	l.mu.Unlock()
 	l.room.free()
-	if stored {
-		l.countOutput(-l.room.collected.Load())
-	}
 	close(l.finished)
 	for pause, open := retries(), true; !stored && open; {
 		open = s.sleep(s.closing, pause.NextBackOff())

@@ -25,9 +25,9 @@ func (s *Service) AcquireWithToken(ctx context.Context, request *api.AcquireRequ
 	return lease, s.token(lease.GetId(), callerOf(ctx).keyID), nil
 }
 
-// CapsOf is the size of a template's machines, if this node has the template.
-func (s *Service) CapsOf(name string) (caps driver.Caps, known bool) {
-	if t := s.config.Templates()[name]; t != nil {
+// CapsOf is the size of a template's machines, if this node has the template and the caller may use it.
+func (s *Service) CapsOf(ctx context.Context, name string) (caps driver.Caps, known bool) {
+	if t := s.config.Templates()[name]; t != nil && s.config.Tenants.Allows(TenantOf(ctx), name) {
 		return t.Caps, true
 	}
 	return caps, false

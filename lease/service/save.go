@@ -58,11 +58,20 @@ func (l *Live) storeLast(record store.Record) error {
 	l.saving.Lock()
 	defer l.saving.Unlock()
 	l.handedOn = true
+	if l.room.collected.Load() > 0 {
+		recording := &l.service.unrecordedOf(l.Tenant()).recording
+		recording.Lock()
+		defer recording.Unlock()
+	}
 	if err := l.service.config.Store.Update(l.traced, record, nil); err != nil {
 		err = fmt.Errorf("the receipt of %s: %w", l.id, err)
 		l.service.recordFailed(l.traced, err)
-		return err
+		// Every later read gives this receipt, so no other may be signed in its place.
+		if !errors.Is(err, store.ErrNotSynced) {
+			return err
+		}
 	}
+	l.countOutput(-l.room.collected.Load())
 	// The receipt stands whatever becomes of this.
 	if err := l.raiseWatermark(record.Lease); err != nil {
 		l.service.recordFailed(l.traced, err)

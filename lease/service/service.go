@@ -100,16 +100,17 @@ type Template struct {
 
 // Service is safe for concurrent use. Its API's methods take a context from Identify.
 type Service struct {
-	config     Config
-	clock      clockwork.Clock
-	log        *slog.Logger
-	metrics    metrics
-	macKey     []byte
-	sealer     sealer
-	schedule   schedule
-	waking     waking
-	shares     account.Shares
-	collecting collecting
+	config   Config
+	clock    clockwork.Clock
+	log      *slog.Logger
+	metrics  metrics
+	macKey   []byte
+	sealer   sealer
+	schedule schedule
+	waking   waking
+	shares   account.Shares
+	// collecting holds each tenant's *unrecordedOutputs.
+	collecting sync.Map
 	// leaving is set once leases are to outlive the service.
 	leaving, draining atomic.Bool
 	admitting         atomic.Int32

@@ -14,12 +14,16 @@ import (
 	"github.com/warmpool/warmpool/lease/api"
 )
 
-// collecting counts, for each tenant, the outputs that are stored but that no ended record tells of yet.
-type collecting struct{ tenants sync.Map }
+// unrecordedOutputs is a tenant's outputs that are stored, but that no ended record tells of yet.
+type unrecordedOutputs struct {
+	bytes atomic.Int64
+	// recording is held while a lease's outputs move from bytes to its record, so that a reader counts them once.
+	recording sync.RWMutex
+}
 
-func (c *collecting) of(tenant string) *atomic.Int64 {
-	count, _ := c.tenants.LoadOrStore(tenant, new(atomic.Int64))
-	return count.(*atomic.Int64)
+func (s *Service) unrecordedOf(tenant string) *unrecordedOutputs {
+	outputs, _ := s.collecting.LoadOrStore(tenant, new(unrecordedOutputs))
+	return outputs.(*unrecordedOutputs)
 }
 
 // storage is what a tenant's outputs take, with the records that last as long as they do.
@@ -28,10 +32,11 @@ type storage struct{ outputs, records int64 }
 func (s storage) total() int64 { return s.outputs + s.records }
 
 func (s *Service) storageOf(ctx context.Context, tenant string) (storage, error) {
-	// First, so that a lease which ends meanwhile is not missed.
-	unrecorded := s.collecting.of(tenant).Load()
+	unrecorded := s.unrecordedOf(tenant)
+	unrecorded.recording.RLock()
+	defer unrecorded.recording.RUnlock()
 	held, err := s.config.Store.Holdings(ctx, tenant)
-	return storage{held.OutputBytes + unrecorded, held.KeptRecordBytes}, err
+	return storage{held.OutputBytes + unrecorded.bytes.Load(), held.KeptRecordBytes}, err
 }
 
 // checkStorage returns an error if a tenant may not store this much more.
@@ -61,10 +66,16 @@ func (s *Service) checkStorage(ctx context.Context, tenant string, more int64) e
 	}
 }
 
-// outputsAdmitted is the storage that a new lease's tenant must have left. Under a
-// stated limit that is any at all, since the limit is held as outputs are stored.
+// checksEachByte reports whether a tenant's storage is checked as its outputs are stored.
+// Otherwise it is checked at admission, and what a lease was admitted with is its own.
+func (s *Service) checksEachByte(tenant string) bool {
+	most, _ := s.config.Tenants.StorageLimit(tenant)
+	return most > 0 || s.config.OutputsDisk != nil && s.config.OutputsDisk.Budgeted()
+}
+
+// outputsAdmitted is the storage that a new lease's tenant must have left.
 func (a *acquisition) outputsAdmitted(r *room) int64 {
-	if most, _ := a.config.Tenants.StorageLimit(a.who.tenant); most > 0 {
+	if a.checksEachByte(a.who.tenant) {
 		return 1
 	}
 	return r.forOutputs
@@ -74,8 +85,7 @@ func (a *acquisition) outputsAdmitted(r *room) int64 {
 func (l *Live) reserveOutput(ctx context.Context, bytes int64) error {
 	s, r := l.service, l.room
 	beyond := r.collected.Load() + bytes - r.forOutputs
-	// What the lease was admitted with is its own, unless the operator stated a limit.
-	if most, _ := s.config.Tenants.StorageLimit(l.Tenant()); most > 0 || beyond > 0 && r.outputs != nil {
+	if s.checksEachByte(l.Tenant()) || beyond > 0 && r.outputs != nil {
 		if err := s.checkStorage(ctx, l.Tenant(), bytes); err != nil {
 			return err
 		}
@@ -92,7 +102,7 @@ func (l *Live) reserveOutput(ctx context.Context, bytes int64) error {
 
 func (l *Live) countOutput(bytes int64) {
 	l.room.collected.Add(bytes)
-	l.service.collecting.of(l.Tenant()).Add(bytes)
+	l.service.unrecordedOf(l.Tenant()).bytes.Add(bytes)
 }
 
 // DeleteOutputs implements api.LeaseServiceHandler. The objects go first, so that none is ever forgotten.

@@ -1,11 +1,11 @@
 package store
 
 import (
-	"cmp"
 	"context"
 	"database/sql"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"strings"
 	"time"
 
@@ -83,11 +83,13 @@ func (s *SQLite) Update(_ context.Context, record Record, event *api.AuditEvent)
 		}
 		return s.audit(event)
 	})
-	// ErrEnded may answer the repeat of a write whose sync failed.
-	if ended && (err == nil || errors.Is(err, ErrEnded)) {
-		return cmp.Or(s.writer.sync(), err)
+	if err != nil || !ended {
+		return err
 	}
-	return err
+	if err := s.writer.sync(); err != nil {
+		return fmt.Errorf("%w: %w", ErrNotSynced, err)
+	}
+	return nil
 }
 
 // Get implements Store.

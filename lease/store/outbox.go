@@ -68,10 +68,12 @@ func (o *outbox) add(w *write) error {
 	if err == nil && w.record.Lease.GetState() == api.StateEnded {
 		err = errors.Join(syncFile(o.path(w)), syncFile(o.dir))
 	}
-	if err == nil {
-		o.remember(w)
+	if err != nil {
+		_ = os.Remove(o.path(w)) // A restart must not send what its writer was told had failed.
+		return err
 	}
-	return err
+	o.remember(w)
+	return nil
 }
 
 func (o *outbox) remember(w *write) {

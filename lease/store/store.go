@@ -19,6 +19,8 @@ var (
 	ErrDuplicate = errors.New("the record exists")
 	// ErrEnded is returned by Update for a lease that already has its receipt, or no record.
 	ErrEnded = errors.New("the lease has ended")
+	// ErrNotSynced is returned by Update for a receipt that is in the records, but that a power cut may lose.
+	ErrNotSynced = errors.New("the record is stored, but the disk did not confirm it")
 	// ErrNotEnded is returned by DropOutputs for a lease that has no receipt yet.
 	ErrNotEnded = errors.New("the lease has not ended")
 )

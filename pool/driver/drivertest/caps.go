@@ -28,17 +28,12 @@ func beside(exceed func(guest)) func(guest) {
 // hog grows step by step, since a guest kernel refuses outright one allocation larger than its RAM.
 const hog = `awk 'BEGIN { s = sprintf("%4000000s", ""); for (i = 0; i < 1000; i++) a[i] = s i }'`
 
-// gulp fills twice the cap in one system call.
-const gulp = "dd if=/dev/zero of=/dev/null bs=400M count=1"
+// gulp fills twice the cap in one system call. It makes more, since on gVisor a command that ends at once can outrun its kill.
+const gulp = "dd if=/dev/zero of=/dev/null bs=400M count=1000"
 
 func (g guest) expectExit(script string, reason wire.ExitReason, code int) {
 	g.t.Helper()
 	exit, output := g.run(shell(script))
-	// gVisor lets a system call finish before a kill, and a command that ends right after it can then be first.
-	for tries := 0; script == gulp && exit.Code == 0 && g.Template.Driver.Boundary == driver.BoundaryUserKernel && tries < 3; tries++ {
-		g.t.Log("the command outran its kill")
-		exit, output = g.run(shell(script))
-	}
 	if exit.Reason != reason || exit.Code != code {
 		g.t.Errorf("%s\n%s with status %d, want reason %d and status %d: %s", script, &exit, exit.Code, reason, code, output)
 	}

@@ -31,7 +31,7 @@ func (d *Driver) Adopt(ctx context.Context, spec driver.Spec, dir string) (_ dri
 		err = m.findSandbox(ctx)
 	}
 	if err == nil {
-		err = m.resumeOOMKiller(ctx, d, spec.Caps.Memory)
+		err = m.resumeOOMKiller(ctx, spec.Caps.Memory)
 	}
 	if err != nil {
 		m.closeFiles()
@@ -41,7 +41,7 @@ func (d *Driver) Adopt(ctx context.Context, spec driver.Spec, dir string) (_ dri
 }
 
 // resumeOOMKiller leaves to the host's killer a sandbox that started without ours.
-func (m *machine) resumeOOMKiller(ctx context.Context, d *Driver, limit int64) error {
+func (m *machine) resumeOOMKiller(ctx context.Context, limit int64) error {
 	stalls, err := m.group.Stalls()
 	if err != nil || !stalls || m.runtime != GVisor {
 		return err
@@ -49,7 +49,7 @@ func (m *machine) resumeOOMKiller(ctx context.Context, d *Driver, limit int64) e
 	if m.oomChannel, err = m.supervisor.Borrow(heldOOMChannel); err != nil {
 		return err
 	}
-	return m.startOOMKiller(ctx, d, limit)
+	return m.startOOMKiller(ctx, limit)
 }
 
 // openFolders takes a root that lies in the bundle's mount namespace.

@@ -67,7 +67,7 @@ func (i *image) Restore(ctx context.Context, dir string) (driver.Machine, error)
 		err = m.findSandbox(ctx)
 	}
 	if err == nil && m.runtime == GVisor {
-		err = m.startOOMKiller(ctx, i.driver, i.spec.Caps.Memory)
+		err = m.startOOMKiller(ctx, i.spec.Caps.Memory)
 	}
 	if err != nil {
 		return nil, errors.Join(err, m.Destroy(context.WithoutCancel(ctx)))

@@ -29,8 +29,6 @@ type Driver struct {
 	runtime Runtime
 	binary  string
 	info    driver.Info
-	// loanTurn lets one gVisor sandbox at a time exceed its memory cap.
-	loanTurn chan struct{}
 }
 
 // Levels are those that both runtimes honour. The page cache is the host's, and neither can clear it.
@@ -80,7 +78,7 @@ func New(ctx context.Context, runtime Runtime) (*Driver, error) {
 			return nil, err
 		}
 	}
-	return &Driver{runtime: runtime, binary: binary, loanTurn: make(chan struct{}, 1), info: driver.Info{
+	return &Driver{runtime: runtime, binary: binary, info: driver.Info{
 		Name: string(runtime), Version: version, CacheKey: version, Boundary: boundary, Levels: Levels(),
 		Namespaces: namespaces,
 	}}, nil

@@ -27,6 +27,9 @@ const (
 	regrowth = 32 << 20
 )
 
+// loanTurn holds a token while any sandbox has a loan. It is the process's, since a reload makes new drivers.
+var loanTurn = make(chan struct{}, 1)
+
 // oomKiller keeps a gVisor sandbox alive at its memory cap. All of a command's
 // memory is gVisor's kernel's, which the host's killer would therefore choose.
 // So the sandbox is stalled instead, and lent enough for the agent to kill a command.
@@ -34,8 +37,6 @@ type oomKiller struct {
 	sandbox *os.Process
 	stall   *cgroup.Stall
 	agent   *net.UnixConn
-	// turn is the driver's, and holds a token while any of its sandboxes has a loan.
-	turn chan struct{}
 	// asking guards kills, and is held from a request to its answer.
 	asking sync.Mutex
 	kills  int
@@ -45,12 +46,12 @@ type oomKiller struct {
 	done    chan struct{}
 }
 
-func (m *machine) startOOMKiller(ctx context.Context, d *Driver, limit int64) error {
+func (m *machine) startOOMKiller(ctx context.Context, limit int64) error {
 	conn, err := net.FileConn(m.oomChannel)
 	if err != nil {
 		return err
 	}
-	k := &oomKiller{sandbox: m.sandbox, turn: d.loanTurn, done: make(chan struct{})}
+	k := &oomKiller{sandbox: m.sandbox, done: make(chan struct{})}
 	k.agent, _ = conn.(*net.UnixConn)
 	if k.stall, err = m.group.StallAt(limit); err != nil {
 		return errors.Join(err, conn.Close())
@@ -81,8 +82,8 @@ func (k *oomKiller) run(ctx context.Context) {
 // relieve has processes killed until the sandbox fits under its cap.
 func (k *oomKiller) relieve(ctx context.Context) error {
 	select {
-	case k.turn <- struct{}{}:
-		defer func() { <-k.turn }()
+	case loanTurn <- struct{}{}:
+		defer func() { <-loanTurn }()
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}

@@ -69,10 +69,24 @@ func openOrInstall(ctx context.Context, cacheDir string, out io.Writer) (*Kernel
 	if !errors.Is(err, ErrNotInstalled) {
 		reporter.Say("The cached guest kernel is fetched again, since it cannot be trusted: %v", err)
 	}
-	if err := install(ctx, dir, reporter); err != nil {
+	switch err := install(ctx, dir, reporter); {
+	case err == nil:
+	case ctx.Err() == nil && lacksDigests(cacheDir):
+		reporter.Say("That failed, so the cached one is taken as it is, and checked from now on: %v", err)
+		if err := cachefile.WriteManifest(dir); err != nil {
+			return nil, err
+		}
+	default:
 		return nil, fmt.Errorf("install the guest kernel: %w", err)
 	}
 	return Open(cacheDir)
+}
+
+// lacksDigests reports whether the cache holds a kernel as the first version left it, with no manifest.
+func lacksDigests(cacheDir string) bool {
+	_, absent := openUnchecked(cacheDir)
+	_, err := os.Stat(filepath.Join(cacheDir, installDir, cachefile.ManifestFile))
+	return absent == nil && errors.Is(err, os.ErrNotExist)
 }
 
 // install leaves what is in dir until its replacement is whole.
