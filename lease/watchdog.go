@@ -150,6 +150,6 @@ func (c *watched) explain(err error) error {
 	}
 	return &Error{
 		Reason: api.ReasonUnavailable, cause: errSilent,
-		Message: c.watchdog.url + " has not answered for " + probeTime.String() + ": the service is stopped, or hangs",
+		Message: c.watchdog.url + " has not answered for " + probeTime.String() + ": the service is stopped or hangs, and may yet carry the request out",
 	}
 }

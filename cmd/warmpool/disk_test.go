@@ -60,6 +60,7 @@ func TestALeaseIsAdmittedOnlyAgainstSpaceThatIsThere(t *testing.T) {
 	const config = "templates: {default: {disk: 40MiB, warm: {min: 0, max: 4}}, large: {warm: {min: 0}}}"
 	onSmallDisk(t, config, `
 warmpool acquire --template large --wait 3m 2>&1 || true
+warmpool status
 a=$(warmpool acquire --wait 3m); b=$(warmpool acquire --wait 3m --output /tmp/r)
 warmpool acquire --wait 0 2>&1 || true
 warmpool exec $a -- sh -c 'yes > /tmp/fill; dd if=/tmp/fill of=/dev/null bs=1M iflag=direct' 2>/dev/null || true
@@ -68,7 +69,7 @@ warmpool release $b --wait --json
 seq 200000 > want; warmpool outputs $b /tmp/r | cmp - want && echo the output is whole
 warmpool acquire --wait 3m >/dev/null && echo its room is free again
 `, "host.disk has no space for the `disk: 1GiB` of template large", "within the wait, host.disk had no space",
-		`"disk": "intact"`, "the output is whole", "its room is free again")
+		"large: failed: no lease is admitted", `"disk": "intact"`, "the output is whole", "its room is free again")
 }
 
 func TestALostWriteFailsTheOutputsAndStandsInTheReceipt(t *testing.T) {

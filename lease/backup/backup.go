@@ -31,6 +31,8 @@ func (s Service) path(name string) string { return filepath.Join(s.StateDir, nam
 
 // Report is what Write put in an archive.
 type Report struct {
+	// Path is where the archive is.
+	Path                     string
 	Tenants, Leases, Outputs int
 	// Missing lists the outputs that the records call stored, and that were not in the folder.
 	Missing []string
@@ -41,7 +43,8 @@ func isKey(name string) bool {
 	return filepath.Base(name) == name && !strings.HasPrefix(name, ".") && (strings.HasSuffix(name, ".key") || strings.Contains(name, ".key."))
 }
 
-// Write puts a whole archive at path, or leaves what was there. The service may be running, in another process.
+// Write puts a whole archive at path, or leaves what was there. One that lacks outputs
+// replaces no earlier archive, and is put beside it. The service may be running, in another process.
 func Write(ctx context.Context, s Service, path string) (report Report, err error) {
 	if err := cmp.Or(checkSource(ctx, s), checkTarget(ctx, path)); err != nil {
 		return report, err
@@ -68,6 +71,10 @@ func Write(ctx context.Context, s Service, path string) (report Report, err erro
 	if err := errors.Join(w.close(), file.Sync()); err != nil {
 		return report, err
 	}
+	if earlier, err := os.Stat(path); err == nil && earlier.Size() > 0 && len(b.report.Missing) > 0 {
+		path += ".incomplete"
+	}
+	b.report.Path = path
 	if err := os.Rename(file.Name(), path); err != nil {
 		return report, err
 	}

@@ -170,6 +170,10 @@ func TestAnOutputThatIsGoneIsReportedUnlessTheServiceRemovedIt(t *testing.T) {
 	if report := must(backup.Write(t.Context(), s, path)); report.Outputs != 1 || !slices.Equal(report.Missing, []string{"ls-lost/0"}) {
 		t.Errorf("%+v", report)
 	}
+	earlier := must(os.Stat(path))
+	if report := must(backup.Write(t.Context(), s, path)); report.Path != path+".incomplete" || !os.SameFile(earlier, must(os.Stat(path))) {
+		t.Errorf("an archive that lacks an output replaced an earlier one: %+v", report)
+	}
 	check(t, restore(t, to, path))
 	records := must(store.OpenSQLite(t.Context(), filepath.Join(to.StateDir, node.RecordsFile)))
 	defer records.Close()

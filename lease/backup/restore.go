@@ -29,6 +29,8 @@ type Restored struct {
 	Manifest
 	// Damaged is where the records that it replaced now are, if there were any.
 	Damaged string
+	// Outputs is how many were put in the service's folder for them.
+	Outputs int
 }
 
 // Restore fills a state folder that is new, or that has lost its records, from the archive at path.
@@ -61,7 +63,7 @@ func Restore(ctx context.Context, s Service, path string) (done Restored, err er
 	if err := r.stage(ctx, archive); err != nil {
 		return done, fmt.Errorf("nothing was restored from %s: %w", path, err)
 	}
-	done.Manifest = archive.Manifest
+	done.Manifest, done.Outputs = archive.Manifest, len(r.outputs)
 	done.Damaged, err = r.install()
 	return done, err
 }

@@ -124,7 +124,7 @@ func Start(ctx context.Context, config Config) (*Node, error) {
 	n := &Node{config: config, builders: map[string]*builder{}, ladders: reset.NewMetrics(config.Registerer)}
 	n.catalog.Store(&map[string]*service.Template{})
 	if err := n.assemble(ctx); err != nil {
-		return nil, errors.Join(err, n.unwind())
+		return nil, n.explainStart(ctx, errors.Join(err, n.unwind()))
 	}
 	n.Reload(config.Templates)
 	return n, nil

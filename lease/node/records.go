@@ -37,14 +37,30 @@ func MarkUsed(dir string) error {
 	return keyfile.Create(path, []byte("While this file is here, warmpool does not start without its "+RecordsFile+".\n"))
 }
 
+func recordsLost(cause error, dir string) error {
+	return fmt.Errorf("%w, though this state folder has been used: no lease was ended. Put the file back, or run `warmpool restore BACKUP`. "+
+		"To start afresh, with no tenant, lease or receipt, run `warmpool sweep` and move %s away", cause, dir)
+}
+
+// explainStart names damage inside the records, which shows only when the start reads that part.
+func (n *Node) explainStart(ctx context.Context, failure error) error {
+	dir := n.config.StateDir
+	if _, explained := errors.AsType[*store.DamageError](failure); explained || errors.Is(failure, ErrLocked) || n.config.Cluster.Store != "" || !HadRecords(dir) {
+		return failure
+	}
+	if damage, ok := errors.AsType[*store.DamageError](store.VerifySQLite(ctx, n.path(RecordsFile))); ok {
+		return recordsLost(damage, dir)
+	}
+	return failure
+}
+
 // openRecordsFile refuses records that were lost, since starting with none would end every lease and forget every tenant.
 func openRecordsFile(ctx context.Context, dir string) (*store.SQLite, error) {
 	path := filepath.Join(dir, RecordsFile)
 	if HadRecords(dir) {
 		err := store.CheckSQLite(ctx, path)
 		if _, damaged := errors.AsType[*store.DamageError](err); damaged {
-			err = fmt.Errorf("%w, though this state folder has been used: no lease was ended. Put the file back, or run `warmpool restore BACKUP`. "+
-				"To start afresh, with no tenant, lease or receipt, run `warmpool sweep` and move %s away", err, dir)
+			err = recordsLost(err, dir)
 		}
 		if err != nil {
 			return nil, err

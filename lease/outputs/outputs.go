@@ -56,7 +56,7 @@ var (
 	// ErrStalled means that nothing moved for Stall. With ErrStore it was the store that stood still, and otherwise the guest.
 	ErrStalled = fmt.Errorf("no byte moved for %s", Stall)
 
-	errTooLarge = fmt.Errorf("%w: the lease's outputs are larger than the service allows", ErrUnfit)
+	errTooLarge = fmt.Errorf("%w: the lease's outputs are larger than the service allows in outputs.max_size", ErrUnfit)
 )
 
 // Object describes what was stored.

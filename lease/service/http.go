@@ -120,6 +120,9 @@ func (s *Service) Public(ctx context.Context, call string, err error) error {
 	if errors.Is(err, store.ErrUnreachable) {
 		return errCutOff
 	}
+	if errors.Is(err, store.ErrLost) {
+		return api.Errorf(api.ReasonUnavailable, "%v", store.ErrLost)
+	}
 	s.log.ErrorContext(ctx, "call failed", "call", call, "error", err)
 	return api.Errorf(api.ReasonInternal, "the service failed; its log says why")
 }

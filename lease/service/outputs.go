@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"net/http"
 	"slices"
 	"strconv"
@@ -14,6 +15,7 @@ import (
 	"go.opentelemetry.io/otel/codes"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/warmpool/warmpool/lease/account"
 	"github.com/warmpool/warmpool/lease/api"
 	"github.com/warmpool/warmpool/lease/outputs"
 	"github.com/warmpool/warmpool/pool/guest/wire"
@@ -159,6 +161,8 @@ func (l *Live) collectRound(ctx context.Context) (settled bool) {
 			result.State, result.Error = api.OutputMissing, err.Error()
 		case errors.Is(err, outputs.ErrUnfit):
 			result.State, result.Error = api.OutputFailed, wire.Printable(err.Error())
+		case errors.As(err, new(*account.NoRoomError)):
+			result.Error = "the disk has no space for more than the lease's outputs were promised, which is its `disk`"
 		case errors.Is(err, outputs.ErrStore):
 			s.log.WarnContext(ctx, "output not stored", "lease", l.id, "error", err)
 			result.Error = outputs.ErrStore.Error() + "; the service's log says why"
@@ -218,6 +222,8 @@ func (s *Service) openOutput(ctx context.Context, id string, output *api.Output)
 	content, err := s.config.Outputs.Open(ctx, output.GetLocation())
 	if node := s.otherNode(id); err != nil && node != "" {
 		err = api.Errorf(api.ReasonUnavailable, "the output cannot be read here, and node %s, which stored it, cannot be reached", node)
+	} else if errors.Is(err, fs.ErrNotExist) {
+		err = api.Errorf(api.ReasonOutputsFailed, "%s was stored, but is no longer in the folder of outputs.to", output.GetPath())
 	}
 	return content, err
 }

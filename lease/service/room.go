@@ -143,7 +143,7 @@ func (a *acquisition) interruption(ctx context.Context) error {
 
 func shareHeld(claim account.Claim) error {
 	return api.Retryf(api.ReasonQuotaExceeded, time.Second,
-		"tenant %s holds its share, which is %d leases of template %s and three quarters of host.memory: release one, or have the operator set max_leases",
+		"tenant %s holds its share, which is %d leases of template %s, or fewer if they take three quarters of host.memory: release one, or have the operator set max_leases",
 		claim.Tenant, max(claim.MaxLeases, 1), claim.Template)
 }
 

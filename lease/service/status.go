@@ -36,6 +36,9 @@ func (s *Service) GetStatus(ctx context.Context, _ *api.GetStatusRequest) (*api.
 		switch {
 		case who.operator():
 			addOperatorStatus(status, template, p, holders)
+			if template != nil && status.GetCause() == "" && !s.config.Disk.Holds(template.Caps.Disk) {
+				status.Cause = "no lease is admitted, since its `disk` is more than the free space: free some, lower disk, or set host.disk"
+			}
 		case template == nil || !s.config.Tenants.Allows(who.tenant, name):
 			continue
 		}

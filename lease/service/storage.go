@@ -47,8 +47,8 @@ func (s *Service) checkStorage(ctx context.Context, tenant string, more int64) e
 	}
 	held, err := s.storageOf(ctx, tenant)
 	full := func(limit string) error {
-		return api.Errorf(api.ReasonQuotaExceeded, "tenant %s has %s of outputs stored, and may have %s: delete some, or have the operator raise max_storage",
-			tenant, humanize.IBytes(uint64(held.total())), limit)
+		return api.Errorf(api.ReasonQuotaExceeded, "this would take tenant %s past the storage that it may have, %s: store less, delete outputs, or have the operator raise max_storage",
+			tenant, limit)
 	}
 	switch {
 	case err != nil:
@@ -58,7 +58,7 @@ func (s *Service) checkStorage(ctx context.Context, tenant string, more int64) e
 	case most > 0:
 		return nil
 	case held.records > s.config.MaxRecordBytes/2:
-		return full("records of them up to half of records.max_size")
+		return full("records of leases with outputs up to half of records.max_size")
 	case s.config.OutputsDisk != nil && held.outputs+more > (s.config.OutputsDisk.Free()+held.outputs)/2:
 		return full("half of the space that is free or its own")
 	default:

@@ -34,6 +34,9 @@ func (s *SQLite) Tenants(ctx context.Context) (tenants []Tenant, err error) {
 
 // PutTenant implements Store.
 func (s *SQLite) PutTenant(_ context.Context, tenant Tenant, event *api.AuditEvent) error {
+	if err := s.file.check(); err != nil {
+		return err
+	}
 	body, err := json.Marshal(tenant)
 	if err != nil {
 		return err

@@ -26,6 +26,7 @@ const format = 2
 // is synced in the background, so a power cut loses at most their last second.
 type SQLite struct {
 	writer *writer
+	file   fileWatch
 	// finders run the lookups, which do not change once the store is open. All else is left to scanners.
 	finders, scanners *sql.DB
 	lookups           map[string]*sql.Stmt
@@ -40,7 +41,7 @@ const readerConnections = 4
 
 // OpenSQLite opens the file at path, or makes it.
 func OpenSQLite(ctx context.Context, path string) (_ *SQLite, err error) {
-	s := &SQLite{writer: newWriter(), bounds: defaultBounds}
+	s := &SQLite{writer: newWriter(), file: fileWatch{path: path}, bounds: defaultBounds}
 	defer func() {
 		if err != nil {
 			_ = s.Close()
@@ -69,7 +70,7 @@ func OpenSQLite(ctx context.Context, path string) (_ *SQLite, err error) {
 			return nil, err
 		}
 	}
-	return s, s.weighOld(ctx)
+	return s, errors.Join(s.weighOld(ctx), s.file.check())
 }
 
 // The modes of connect. Neither makes a file.
@@ -131,9 +132,6 @@ func (s *SQLite) number(ctx context.Context, query string, args ...any) (n int64
 	err = s.scan(ctx, func(rows *sql.Rows) (bool, error) { return false, rows.Scan(&n) }, query, args...)
 	return n, err
 }
-
-// Refusal implements Store. The node watches the disk.
-func (*SQLite) Refusal() string { return "" }
 
 // Close implements Store.
 func (s *SQLite) Close() (err error) {

@@ -3,6 +3,7 @@ package cli
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"path/filepath"
 	"strings"
@@ -20,6 +21,9 @@ type archiveFlags struct {
 }
 
 func (f *archiveFlags) service() (backup.Service, error) {
+	if f.File == "-" {
+		return backup.Service{}, errors.New("the archive must be a file, and cannot be a stream: name one")
+	}
 	c, err := config.Load(f.Config)
 	if err != nil {
 		return backup.Service{}, err
@@ -46,10 +50,10 @@ func (c *backupCmd) Run(ctx context.Context, con *console) error {
 		return fmt.Errorf("back up to %s: %w", c.File, err)
 	}
 	if s.Shared {
-		con.say("wrote %s, with this node's keys and ID; outputs: %d", c.File, report.Outputs)
+		con.say("wrote %s, with this node's keys and ID; outputs: %d", report.Path, report.Outputs)
 		con.say("%s: back Redis up as well", recordsAreInRedis)
 	} else {
-		con.say("wrote %s, with the keys, usage and audit log; tenants: %d, leases: %d, outputs: %d", c.File, report.Tenants, report.Leases, report.Outputs)
+		con.say("wrote %s, with the keys, usage and audit log; tenants: %d, leases: %d, outputs: %d", report.Path, report.Tenants, report.Leases, report.Outputs)
 	}
 	if s.Outputs == "" {
 		con.say("outputs are in a bucket, and not in this archive")
@@ -73,6 +77,9 @@ func (c *restoreCmd) Run(ctx context.Context, con *console) error {
 		return err
 	}
 	con.say("restored %s as it was at %s", s.StateDir, done.Time.Format(time.RFC3339))
+	if done.Outputs > 0 {
+		con.say("its outputs, %d in all, are in %s: if the service's outputs.to is another folder, move them there", done.Outputs, s.Outputs)
+	}
 	if done.Damaged != "" {
 		con.say("the damaged records are kept as %s", done.Damaged)
 	}

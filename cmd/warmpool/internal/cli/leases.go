@@ -45,6 +45,9 @@ func (c *releaseCmd) Run(ctx context.Context, con *console, client *lease.Client
 	case err != nil:
 		return err
 	case c.Wait:
+		if reply.Lease.GetDisk() == api.DiskWritesLost {
+			con.say("the host lost writes to the lease's disk, so what its commands read back may have been wrong")
+		}
 		return cmp.Or(con.printReceipt(reply.Receipt, c.JSON), lostOutput(reply.Lease))
 	case c.JSON:
 		return con.printJSON(reply.Lease)
@@ -136,7 +139,9 @@ func (c *leasesCmd) showOne(ctx context.Context, con *console, client *lease.Cli
 		rows.row("expires", clock(l.ExpiresAt))
 	} else {
 		rows.row("ended", clock(l.EndedAt))
+		rows.row("disk", cmp.Or(l.Disk, api.DiskUnknown))
 	}
+	rows.row("retention", contract.GetLifetimes().GetRetention())
 	rows.row("egress", allowedHosts(l))
 	for _, grant := range contract.GetGrants() {
 		rows.row("grant", strings.TrimSpace(fmt.Sprintf("%s (%s) %s", grant.Name, grant.Kind, grant.Host)))

@@ -134,7 +134,7 @@ func (c *Config) checkListen() (err error) {
 	if c.Metrics.Listen, err = hostPort(c.Metrics.Listen); err != nil {
 		return c.Errorf("metrics.listen", "%w", err)
 	}
-	return nil
+	return c.require(c.Metrics.Listen != c.Listen || strings.HasSuffix(c.Listen, ":0"), "metrics.listen", "the API has that address: use another port, such as 7421")
 }
 
 // hostPort checks what to listen on. A port alone is on loopback.

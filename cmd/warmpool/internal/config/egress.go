@@ -7,6 +7,7 @@ import (
 	"math"
 	"net/url"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -85,6 +86,7 @@ func (c *Config) settleTerms(at string, t *Template) (err error) {
 			c.require((typed.File == "") != (typed.Command == nil), path, "say where its value is, with one of file and command"),
 			c.checkExists(path+".file", typed.File, "name the file that holds the value"),
 			c.requireItems(path+".tenants", len(typed.Tenants)),
+			c.require(!slices.Contains(typed.Tenants, "*"), path+".tenants", `"*" names no tenant: list those that get the secret`),
 		); err != nil {
 			return err
 		}
