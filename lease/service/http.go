@@ -120,8 +120,8 @@ func (s *Service) Public(ctx context.Context, call string, err error) error {
 	if errors.Is(err, store.ErrUnreachable) {
 		return errCutOff
 	}
-	if errors.Is(err, store.ErrLost) {
-		return api.Errorf(api.ReasonUnavailable, "%v", store.ErrLost)
+	if errors.Is(err, store.ErrFileLost) {
+		return api.Errorf(api.ReasonUnavailable, "%v", store.ErrFileLost)
 	}
 	s.log.ErrorContext(ctx, "call failed", "call", call, "error", err)
 	return api.Errorf(api.ReasonInternal, "the service failed; its log says why")

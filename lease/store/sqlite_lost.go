@@ -7,8 +7,8 @@ import (
 	"sync"
 )
 
-// ErrLost is returned by PutTenant once the file of the records was deleted, replaced or cut short.
-var ErrLost = errors.New("the service's records were deleted or damaged while it ran: the operator must stop it and run `warmpool restore`")
+// ErrFileLost is returned by PutTenant once the file of the records was deleted, replaced or cut short.
+var ErrFileLost = errors.New("the service's records were deleted or damaged while it ran: the operator must stop it and run `warmpool restore`")
 
 // fileWatch notices what SQLite does not: that its writes no longer reach a file which the next start could open.
 type fileWatch struct {
@@ -33,7 +33,7 @@ func (w *fileWatch) check() error {
 		w.last = now
 	}
 	if w.lost {
-		return ErrLost
+		return ErrFileLost
 	}
 	return nil
 }

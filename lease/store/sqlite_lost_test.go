@@ -16,7 +16,7 @@ func TestRecordsThatAreLostUnderAServiceTakeNoLeaseAndNoKey(t *testing.T) {
 		check(t, s.PutTenant(t.Context(), store.Tenant{Name: "early"}, nil))
 		before := s.Refusal()
 		check(t, lose(path))
-		if err := s.PutTenant(t.Context(), store.Tenant{Name: "late"}, nil); !errors.Is(err, store.ErrLost) || before != "" || s.Refusal() == "" {
+		if err := s.PutTenant(t.Context(), store.Tenant{Name: "late"}, nil); !errors.Is(err, store.ErrFileLost) || before != "" || s.Refusal() == "" {
 			t.Errorf("%s: a change gave %v, and the refusal went from %q to %q", name, err, before, s.Refusal())
 		}
 		_ = s.Close()
