@@ -17,17 +17,23 @@ const scanBatch = 500
 
 // Get implements Store. It knows of what waits in the outbox.
 func (r *Redis) Get(ctx context.Context, id string) (Record, error) {
-	switch w := r.outbox.newest(id); {
-	case NodeOf(id) == "" || w != nil && w.Op == "void":
+	w := r.outbox.newest(id)
+	switch {
+	case NodeOf(id) == "":
 		return Record{}, ErrNotFound
-	case w != nil:
+	case w != nil && w.Op != "void":
 		return recordOf(w.Fields)
 	}
 	fields, err := ask(ctx, r, func(p redis.Pipeliner) *redis.MapStringStringCmd { return p.HGetAll(ctx, leaseKey(id)) })
 	if err != nil {
 		return Record{}, err
 	}
-	return recordOf(fields.Val())
+	record, err := recordOf(fields.Val())
+	// A record that waits to be taken back is none, unless the pool has ended it first. Then it stays.
+	if err == nil && w != nil && record.Lease.GetState() != api.StateEnded {
+		return Record{}, ErrNotFound
+	}
+	return record, err
 }
 
 // GetByKey implements Store.

@@ -219,6 +219,32 @@ func TestWritesThatRedisMissedOrNeverConfirmedAreSettledAfterARestart(t *testing
 	}
 }
 
+// A repeat of the acquire is told of such a lease, so its node must not deny it.
+func TestAnUnconfirmedLeaseThatThePoolGaveUpIsFoundOnItsOwnNode(t *testing.T) {
+	ctx, server := t.Context(), redistest.Start(t)
+	proxy := redistest.NewProxy(t, server.Addr())
+	judge, r := withTenants(t, join(t, configFor(t, server.URL(), nodeB))), join(t, configFor(t, "redis://"+proxy.Addr, nodeA))
+	unconfirmed := active(2, "a")
+	check(t, r.Create(ctx, active(1, "a"), nil))
+	proxy.Set(redistest.Unanswered)
+	want(t, "a create without an answer", r.Create(ctx, unconfirmed, nil), store.ErrUnreachable)
+	proxy.Set(redistest.Healthy)
+	get := func() (record store.Record, err error) {
+		redistest.Eventually(t, "Redis answers again", func() bool {
+			_, _ = r.Beat(ctx, "")
+			record, err = r.Get(ctx, unconfirmed.Lease.GetId())
+			return !errors.Is(err, store.ErrUnreachable)
+		})
+		return record, err
+	}
+	_, err := get()
+	want(t, "one that is to be taken back", err, store.ErrNotFound)
+	check(t, judge.Lose(ctx, 1<<40, ended(unconfirmed, time.Second, time.Hour), nil))
+	if record, err := get(); err != nil || record.Receipt == nil {
+		t.Errorf("once the pool has given it up: %v, %v", record.Lease, err)
+	}
+}
+
 func TestARenewalThatArrivesLateRevivesNothing(t *testing.T) {
 	t.Parallel()
 	ctx, server := t.Context(), redistest.Start(t)
