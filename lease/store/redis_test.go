@@ -225,6 +225,7 @@ func TestAnUnconfirmedLeaseThatThePoolGaveUpIsFoundOnItsOwnNode(t *testing.T) {
 	proxy := redistest.NewProxy(t, server.Addr())
 	judge, r := withTenants(t, join(t, configFor(t, server.URL(), nodeB))), join(t, configFor(t, "redis://"+proxy.Addr, nodeA))
 	unconfirmed := active(2, "a")
+	const anyEpoch = 9e15
 	check(t, r.Create(ctx, active(1, "a"), nil))
 	proxy.Set(redistest.Unanswered)
 	want(t, "a create without an answer", r.Create(ctx, unconfirmed, nil), store.ErrUnreachable)
@@ -239,7 +240,7 @@ func TestAnUnconfirmedLeaseThatThePoolGaveUpIsFoundOnItsOwnNode(t *testing.T) {
 	}
 	_, err := get()
 	want(t, "one that is to be taken back", err, store.ErrNotFound)
-	check(t, judge.Lose(ctx, 1<<40, ended(unconfirmed, time.Second, time.Hour), nil))
+	check(t, judge.Lose(ctx, anyEpoch, ended(unconfirmed, time.Second, time.Hour), nil))
 	if record, err := get(); err != nil || record.Receipt == nil {
 		t.Errorf("once the pool has given it up: %v, %v", record.Lease, err)
 	}
