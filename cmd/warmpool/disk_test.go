@@ -84,3 +84,19 @@ warmpool outputs $b /tmp/r 2>&1 >/dev/null || true
 echo "$(find state -path 'state/outputs/*' -type f | wc -l) objects"
 `, `"disk": "writes-lost"`, "the release says so", "/tmp/r was not collected: the host lost writes", "\n0 objects")
 }
+
+func TestRunAndReleaseTellOfALostWrite(t *testing.T) {
+	t.Parallel()
+	onSmallDisk(t, "host: {disk: 10GiB}\ntemplates: {default: {warm: {min: 0, max: 2}}}", `
+write='seq 200000 > /tmp/r; dd if=/tmp/r of=/dev/null bs=1M iflag=direct; true'
+b=$(warmpool acquire --wait 3m)
+mkfifo go running
+warmpool run --wait 3m -- sh -c "echo; read go; $write" <go >running 2>said & run=$!
+exec 3>go; read started <running
+cat /dev/zero >state/filler 2>/dev/null || true
+echo >&3; wait $run || echo "run exits with $?: $(tail -n 1 said)"
+warmpool exec $b -- sh -c "$write"
+echo "release says: $(warmpool release $b 2>&1)"
+rm state/filler
+`, "run exits with 125: warmpool: the host lost writes", "release says: warmpool: the host lost writes")
+}

@@ -46,6 +46,8 @@ func (l *Live) run() {
 	if err := l.save(l.event("lease.end", l.endedBy, "reason="+ended.GetEndReason())); err != nil {
 		s.recordFailed(l.traced, err)
 	}
+	// Before the release is answered, so that its caller learns whether to trust what the commands gave.
+	l.inspectDisk()
 	close(l.revoked)
 
 	l.need()

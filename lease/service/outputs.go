@@ -58,7 +58,6 @@ func (s *Service) removeUnfinished(ctx context.Context, lease *api.Lease) {
 func (l *Live) collectOutputs() (settled bool) {
 	s := l.service
 	if len(l.current().Lease.GetOutputs()) == 0 {
-		l.inspectDisk()
 		return true
 	}
 	if l.adopted != nil {

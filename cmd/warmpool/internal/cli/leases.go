@@ -3,6 +3,7 @@ package cli
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"time"
@@ -41,18 +42,24 @@ type releaseCmd struct {
 
 func (c *releaseCmd) Run(ctx context.Context, con *console, client *lease.Client) error {
 	reply, err := client.Leases.Release(ctx, &api.ReleaseRequest{Lease: c.Lease, Wait: c.Wait})
+	con.warn(lostWrites(reply.GetLease()))
 	switch {
 	case err != nil:
 		return err
 	case c.Wait:
-		if reply.Lease.GetDisk() == api.DiskWritesLost {
-			con.say("the host lost writes to the lease's disk, so what its commands read back may have been wrong")
-		}
 		return cmp.Or(con.printReceipt(reply.Receipt, c.JSON), lostOutput(reply.Lease))
 	case c.JSON:
 		return con.printJSON(reply.Lease)
 	}
 	return nil
+}
+
+// lostWrites is an error if the host did not keep all that an ended lease wrote.
+func lostWrites(ended *api.Lease) error {
+	if ended.GetDisk() != api.DiskWritesLost {
+		return nil
+	}
+	return errors.New("the host lost writes to the lease's disk, so what its commands read back may have been wrong")
 }
 
 // lostOutput is an error for the first output that the guest may have had, and that was not kept.

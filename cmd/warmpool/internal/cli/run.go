@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -70,7 +71,7 @@ func (c *runCmd) Run(ctx context.Context, con *console) (err error) {
 			return explainErr
 		}
 	}
-	return err
+	return cmp.Or(lostWrites(l.Info()), err)
 }
 
 // wantsOwnPool reports whether the flags describe a pool, which a service that is running would ignore.
