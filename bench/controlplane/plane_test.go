@@ -58,6 +58,7 @@ type machine struct {
 func (*machine) PID() int                        { return os.Getpid() }
 func (m *machine) Exited() <-chan struct{}       { return m.exited }
 func (*machine) Park(context.Context) error      { return nil }
+func (*machine) Yield(bool) error                { return nil }
 func (*machine) Wake(context.Context) error      { return nil }
 func (m *machine) Destroy(context.Context) error { m.exit(); return nil }
 

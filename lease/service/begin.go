@@ -7,8 +7,6 @@ import (
 	"time"
 
 	"go.opentelemetry.io/otel/codes"
-
-	"github.com/warmpool/warmpool/pool/driver"
 )
 
 // turnLimit is how long a guest that does not wake, or a client that does not read, holds up another's waking.
@@ -104,11 +102,10 @@ func (l *Live) begin() {
 
 // yield keeps a tenant's code from starving the resets that other tenants wait for.
 func (l *Live) yield(yield bool) {
-	machine, ok := l.instance.Machine.(driver.Yielder)
-	if !ok {
+	if l.departed() {
 		return
 	}
-	if err := machine.Yield(yield); err != nil && l.instance.Alive() {
+	if err := l.instance.Machine.Yield(yield); err != nil && l.instance.Alive() {
 		l.service.log.WarnContext(l.traced, "share of the CPU not changed", "lease", l.id, "error", err)
 	}
 }

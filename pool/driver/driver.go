@@ -117,6 +117,8 @@ type Machine interface {
 	// may be repeated, and do nothing where parking is unsafe or pointless.
 	Park(ctx context.Context) error
 	Wake(ctx context.Context) error
+	// Yield has the machine give way on a busy CPU, to the service and to machines that are being made ready, or undoes that.
+	Yield(yield bool) error
 	// WipeScratch returns the scratch disk to its empty state. The guest has let go of it.
 	WipeScratch(ctx context.Context) error
 	// ScratchFile is the host path of the sparse file that is the scratch disk.
@@ -136,11 +138,6 @@ type Machine interface {
 // the host can tell why a command was killed.
 type OOMCounter interface {
 	OOMKills() (int, error)
-}
-
-// Yielder is a Machine that can give way on a busy CPU, to the service and to machines that are being made ready.
-type Yielder interface {
-	Yield(yield bool) error
 }
 
 // Talker is a Machine that keeps the end of its console and error output, to explain a failed start.

@@ -176,5 +176,4 @@ func (m *machine) Destroy(ctx context.Context) error {
 	return errors.Join(killed, m.Close(), os.RemoveAll(m.dir))
 }
 
-// Yield implements driver.Yielder.
 func (m *machine) Yield(yield bool) error { return m.group.Yield(yield) }
