@@ -33,12 +33,17 @@ func TestAKernelOrModuleThatHasChangedIsFetchedAgain(t *testing.T) {
 	}
 }
 
-func TestAKernelWithoutDigestsThatCannotBeFetchedLetsAServiceStartAndBuildsNothing(t *testing.T) {
+func TestAKernelThatCannotBeFetchedIsKeptWithoutDigestsAndBuildsNothingOnceDamaged(t *testing.T) {
 	apt, cache := ubuntuApt(t), t.TempDir()
 	must(kernel.Install(t.Context(), cache, nil))
 	check(os.Remove(filepath.Join(cache, "kernel", "manifest.json")))
 	packaged := filepath.Join(apt, "linux-image-"+release+".deb")
 	check(os.Rename(packaged, packaged+".away"))
+	must(must(kernel.Install(t.Context(), cache, nil)).Reopen(t.Context(), nil))
+
+	module := filepath.Join(cache, "kernel", "modules", "overlay.ko")
+	check(os.Chmod(module, 0o600))
+	check(os.WriteFile(module, []byte("damaged"), 0))
 	k := must(kernel.Install(t.Context(), cache, nil))
 	_, err := k.Reopen(t.Context(), nil)
 	expectError(t, err, "sudo apt-get update")
