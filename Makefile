@@ -17,7 +17,8 @@ GENERATORS := github.com/bufbuild/buf/cmd/buf@v1.75.0 \
 
 # The packages whose tests need root, as a regular expression.
 ROOT_TESTS := /(pool/driver/(cgroup|firecracker|oci)|lease/broker/clients)$$|/lease/signoff/sandboxes$$|/(lease/cluster|bench/faults)$$
-TESTFLAGS ?= -race -timeout 10m
+# One package more than there are cores, since most tests also wait for guests.
+TESTFLAGS ?= -race -timeout 10m -p $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 # Firecracker's API spec is not ours to ship. Where this names it, the driver's requests are checked against it.
 ifdef FIRECRACKER_API_SPEC
 override FIRECRACKER_API_SPEC := $(abspath $(FIRECRACKER_API_SPEC))
